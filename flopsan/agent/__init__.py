@@ -1,0 +1,1 @@
+"""The gate (parity, then timing) and the optimize loop."""

@@ -1,0 +1,1 @@
+"""Builds the structure graph and joins events to it."""

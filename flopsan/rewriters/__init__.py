@@ -1,0 +1,1 @@
+"""The libcst codemods, one file a rewrite."""

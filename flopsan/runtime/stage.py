@@ -1,0 +1,19 @@
+"""Stages the probe in a folder of its own, so that our site-packages never joins the job's path."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+
+def stage_probe(folder: Path, plan: Mapping[str, object], environment: Mapping[str, str]) -> dict[str, str]:
+    """Copy the probe and its plan to `folder`. Returns `environment` with the variables that load it."""
+    package = folder / "_flopsan_probe"
+    shutil.copytree(Path(__file__).parent / "probe", package, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "sitecustomize.py").rename(folder / "sitecustomize.py")
+    (folder / "plan.json").write_text(json.dumps(plan), encoding="utf-8")
+    path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
+    return {**environment, "PYTHONPATH": path, "FLOPSAN_PROBE": str(folder / "plan.json")}

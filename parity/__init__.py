@@ -1,0 +1,1 @@
+"""Compares what two runs computed. Standard library only."""
