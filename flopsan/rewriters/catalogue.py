@@ -1,0 +1,9 @@
+"""The built-in rewrites, by name."""
+
+from collections.abc import Mapping
+
+from flopsan.rewriters.drop_collector import DROP_COLLECTOR
+from flopsan.rewriters.engine import Rewrite
+from flopsan.rewriters.fused_optimizer import FUSED_OPTIMIZER
+
+REWRITES: Mapping[str, Rewrite] = {rewrite.name: rewrite for rewrite in (DROP_COLLECTOR, FUSED_OPTIMIZER)}
