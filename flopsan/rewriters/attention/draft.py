@@ -1,0 +1,139 @@
+"""The replacement for one chain while it is being written: its lines, its names and what it keeps."""
+
+from __future__ import annotations
+
+import itertools
+
+import libcst as cst
+
+from flopsan.rewriters.attention.chain import Chain, Held, Link, Scores
+from flopsan.rewriters.attention.products import Operand
+from flopsan.rewriters.edits import Unsafe
+from flopsan.rewriters.flow import change_between, readers
+from flopsan.rewriters.source import Source
+from flopsan.rewriters.syntax import Statement, dotted, term, walk
+
+
+class Draft:
+    def __init__(self, source: Source, chain: Chain, rank: int | None, taken: set[str]) -> None:
+        self.source = source
+        self.chain = chain
+        self.rank = rank
+        self.first = first = chain.links[0]
+        assert isinstance(first, Scores)
+        self.product = first.product
+        # The lines that take each statement's place. The call itself is added last.
+        self.lines: dict[Statement, list[str]] = {link.at: [] for link in chain.links}
+        self.lines.setdefault(chain.last, [])
+        # Changes inside statements that are not part of the chain.
+        self.nodes: dict[cst.CSTNode, cst.CSTNode] = {}
+        self._taken = taken
+        self._bound: dict[str, str] = {}
+        self._reads = {
+            read: link
+            for link in chain.links
+            if isinstance(link, Held)
+            for read in readers(source, link.at, link.name)
+        }
+
+    def code(self, node: cst.CSTNode) -> str:
+        """A part of the old code that the new code keeps."""
+        return self.source.code(node, dict(self._stand_in(n) for n in walk(node) if n in self._reads))
+
+    def moved(self, node: cst.BaseExpression) -> str:
+        """The same, for use in the call, which may come some statements later."""
+        if not self.can_move(node):
+            change = change_between(self.source, node, self.chain.last, self.lines)
+            if change is None:
+                raise Unsafe(f"`{self.source.plain(node)}` may have effects, so it cannot move to the call.")
+            raise Unsafe(
+                f"`{dotted(change)}` changes at line {self.source.line(change)}, between the two products."
+            )
+        return self.code(node)
+
+    def can_move(self, node: cst.BaseExpression) -> bool:
+        in_place = self.source.statement(node) is self.chain.last
+        unchanged = not change_between(self.source, node, self.chain.last, self.lines)
+        return in_place or (unchanged and self.source.is_pure(node))
+
+    def operand(self, role: str, *, named: bool = False) -> str:
+        """The "query" or the "key"; with `named`, as a variable, so that it can be written twice."""
+        operand: Operand = getattr(self.product, role)
+        node = operand.node
+        if role not in self._bound:
+            if (
+                change_between(self.source, node, self.chain.last, self.lines)
+                and self.first.at is not self.chain.last
+            ):
+                self.moved(node)
+            code = term(self.code(node)) + operand.reorder if operand.reorder else self.code(node)
+            if self.can_move(node) and (not named or (dotted(node) and not operand.reorder)):
+                return code
+            self._bound[role] = self.fresh(role)
+            position = 0 if role == "query" else len(self._bound) - 1
+            self.lines[self.first.at].insert(position, f"{self._bound[role]} = {code}")
+        return self._bound[role]
+
+    def fresh(self, name: str) -> str:
+        """A variable name that the function does not use yet."""
+        source, scope = self.source, self.source.scope(self.chain.last)
+        for candidate in itertools.chain(
+            [name, f"sdpa_{name.removeprefix('attn_')}"], (f"{name}_{n}" for n in itertools.count(2))
+        ):
+            uses = (*source.reads.get(candidate, ()), *source.writes.get(candidate, ()))
+            if candidate not in self._taken and not any(source.within(use, scope) for use in uses):
+                break
+        self._taken.add(candidate)
+        return candidate
+
+    def is_conditional(self, link: Link) -> bool:
+        return self.source.block(link.at) is not self.source.block(self.chain.last)
+
+    def condition(self, link: Link) -> str | None:
+        """When a link inside an `if` applies, as code for use in the call."""
+        tests = []
+        child: cst.CSTNode = link.at
+        for outer in self.source.ancestors(link.at):
+            if outer is self.source.block(self.chain.last):
+                break
+            if isinstance(outer, cst.If):
+                code = self.moved(outer.test)
+                simple = not isinstance(outer.test, cst.IfExp | cst.Lambda) and " or " not in code
+                tests.append(f"not {term(code)}" if child is outer.orelse else code if simple else term(code))
+            child = outer
+        return " and ".join(reversed(tests)) or None
+
+    def check_other_readers(self) -> None:
+        """Nothing else may need the scores or the weights, since SDPA gives neither."""
+        source, chain = self.source, self.chain
+        for read, link in self._reads.items():
+            if link.name in source.shared_names:
+                raise Unsafe(f"`{link.name}` is shared with other functions, and SDPA does not compute it.")
+            statement = source.statement(read)
+            if statement not in self.lines:
+                old, new = self._stand_in(read)
+                if not source.line(self.first.at) < source.line(read) < source.line(chain.last):
+                    raise self._needed(read)
+                self.nodes[old] = cst.parse_expression(new)
+            elif statement is chain.last and not source.within(read, chain.node):
+                raise self._needed(read)
+
+    def _stand_in(self, read: cst.CSTNode) -> tuple[cst.CSTNode, str]:
+        """The device, type and last two sizes of the scores can be read from the query and key."""
+        source = self.source
+        outer = source.parent[read]
+        if isinstance(outer, cst.Attribute):
+            if outer.attr.value in ("device", "dtype"):
+                return read, self.operand("query", named=True)
+            call = source.parent[outer]
+            asked = source.plain(call).partition(".")[2] if isinstance(call, cst.Call | cst.Subscript) else ""
+            if asked in ("size(-1)", "shape[-1]", "size(-2)", "shape[-2]"):
+                return call, f"{self.operand('key' if '-1' in asked else 'query', named=True)}.size(-2)"
+        raise self._needed(read)
+
+    def _needed(self, read: cst.CSTNode) -> Unsafe:
+        use = "returned" if isinstance(self.source.statement(read), cst.Return) else "used"
+        return Unsafe(
+            f"`{dotted(read)}` is {use} at line {self.source.line(read)}, "
+            "and SDPA gives neither the scores nor the weights."
+        )
