@@ -113,6 +113,13 @@ def _check_parameters(site: _Site) -> None:
                 f"Line {source.line(call)} makes a parameter of a strided slice, "
                 "which the fused CPU kernels update wrongly."
             )
+    for node in source.attributes["grad"]:
+        value = source.assigned(node)
+        if value and dotted(value) != "None":
+            raise Unsafe(
+                f"Line {source.line(node)} sets a gradient by hand, "
+                "and the fused kernels need it to have its parameter's strides."
+            )
     for bindings in source.writes.values():
         if library := _OTHER_DEVICES.match(source.imported(bindings[0])):
             raise Unsafe(

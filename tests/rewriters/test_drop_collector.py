@@ -1,0 +1,110 @@
+from textwrap import dedent
+
+import pytest
+
+HEAD = "import gc\nimport torch\n"
+STEP = "for batch in loader:\n    step(batch)\n"
+
+HOT = {
+    "loop": STEP + "    gc.collect()",
+    "while": "while True:\n    step()\n    torch.mps.empty_cache()",
+    "alias": "from gc import collect as sweep\n" + STEP + "    sweep(2)",
+    "module alias": "import torch.cuda as c\n" + STEP + "    c.empty_cache()",
+    "device check": STEP + "    if device.type == 'cuda':\n        torch.accelerator.empty_cache()",
+    "full-batch epoch": "for epoch in range(9):\n    loss().backward()\n    gc.collect()",
+    "steps of an epoch": "for i in range(steps_per_epoch):\n    step()\n    gc.collect()",
+    "called from a loop": "def step(batch):\n    work()\n    gc.collect()\n" + STEP,
+    "hook": "class C:\n    def on_train_batch_end(self):\n        gc.collect()",
+    "shared line": STEP + "    gc.collect(); torch.cuda.empty_cache()",
+    "one-line if": STEP + "    if torch.cuda.is_available(): torch.cuda.empty_cache()",
+    "finally": "for batch in loader:\n    try:\n        step()\n    finally:\n        gc.collect()",
+}
+LEFT = {
+    "once": STEP + "gc.collect()",
+    "handler": "for batch in loader:\n    try:\n        step()\n    except MemoryError:\n        gc.collect()",
+    "every nth step": STEP + "    if i % 50 == 0:\n        gc.collect()",
+    "skips most steps": STEP + "    if i % 50:\n        continue\n    gc.collect()",
+    "epoch": "for epoch in range(9):\n    train()\n    gc.collect()",
+    "unnamed epoch": "for e in range(9):\n    for x in loader:\n        step(x)\n    gc.collect()",
+    "result used": STEP + "    freed += gc.collect()",
+    "between models": "for n in names:\n    model = make(n)\n    del model\n    gc.collect()",
+    "before a break": STEP + "    gc.collect()\n    break",
+    "else of a loop": STEP + "else:\n    gc.collect()",
+    "another gc": "def run(gc):\n    for batch in loader:\n        gc.collect()",
+}
+
+
+@pytest.mark.parametrize("name", HOT)
+def test_a_collector_at_each_step_goes(rewrite, name):
+    after = rewrite("drop-collector", HEAD + HOT[name] + "\n").after.decode()
+    assert not any(call in after for call in ("collect", "empty_cache", "sweep"))
+
+
+@pytest.mark.parametrize("name", LEFT)
+def test_other_collectors_stay(rewrite, name):
+    assert not rewrite("drop-collector", HEAD + LEFT[name] + "\n").changes
+
+
+def test_a_periodic_collector_is_explained_and_goes_once_measured(rewrite):
+    code = HEAD + LEFT["every nth step"] + "\n"
+    assert "i % 50 == 0" in rewrite("drop-collector", code).declined[0].reason
+    assert rewrite("drop-collector", code, sites=[6]).after.decode() == "import torch\n" + STEP
+
+
+def test_a_handler_keeps_its_collector_even_if_measured(rewrite):
+    proposal = rewrite("drop-collector", HEAD + LEFT["handler"] + "\n", sites=[7])
+    assert not proposal.changes
+    assert "error is handled" in proposal.declined[0].reason
+
+
+def test_an_emptied_if_goes_with_its_comment_unless_its_test_has_effects(rewrite):
+    code = (
+        HEAD
+        + STEP
+        + "\n    # free memory\n    if {}:\n        gc.collect()  # slow\n\n    # log\n    log()\n"
+    )
+    after = rewrite("drop-collector", code.format("use_gpu")).after.decode()
+    assert after == "import torch\n" + STEP + "\n    # log\n    log()\n"
+    assert "if poll():\n        pass" in rewrite("drop-collector", code.format("poll()"), [8]).after.decode()
+
+
+WRAPPER = """\
+import gc
+
+import torch
+
+
+def {name}():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def train(loader):
+    for batch in loader:
+        torch.relu(batch)
+        {name}()
+"""
+
+
+def test_a_private_function_that_only_collects_goes_with_its_last_call(rewrite):
+    assert rewrite("drop-collector", WRAPPER.format(name="_free")).after.decode() == dedent(
+        """\
+        import torch
+
+
+        def train(loader):
+            for batch in loader:
+                torch.relu(batch)
+        """
+    )
+
+
+@pytest.mark.parametrize("sites", [None, [7], [14]])
+def test_such_a_function_stays_whole_for_its_other_callers(rewrite, sites):
+    code = WRAPPER.format(name="_free") + "    _free()\n"
+    assert rewrite("drop-collector", code, sites).after.decode() == code.replace("        _free()\n", "")
+
+
+def test_a_measured_function_with_no_caller_in_its_file_is_emptied(rewrite):
+    proposal = rewrite("drop-collector", "import gc\n\ndef free():\n    gc.collect()\n", sites=[4])
+    assert proposal.after == b"def free():\n    pass\n"
