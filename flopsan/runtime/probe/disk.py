@@ -1,0 +1,135 @@
+"""File operations on the disk as it is, by way of `posix`, which the redirect leaves unpatched."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import errno
+import os
+import posix
+import stat
+import sys
+
+STAGING = ".flopsan-staging-"
+_CHUNK_BYTES = 1 << 23
+# A copy may take this much of the free space, so that it cannot fill the disk under another job.
+_SHARE_OF_FREE_SPACE = 0.5
+
+
+def error(code: int, path: object) -> OSError:
+    return OSError(code, os.strerror(code), path)
+
+
+def status(path: str) -> os.stat_result | None:
+    try:
+        return posix.lstat(path)
+    except OSError:
+        return None
+
+
+def is_folder(path: str) -> bool:
+    found = status(path)
+    return found is not None and stat.S_ISDIR(found.st_mode)
+
+
+def same_file(first: str, second: str) -> bool:
+    try:
+        return os.path.samestat(posix.stat(first), posix.stat(second))
+    except OSError:
+        return False
+
+
+def link_target(path: str) -> str:
+    """Empty if `path` is not a link."""
+    try:
+        return posix.readlink(path)
+    except OSError:
+        return ""
+
+
+def beneath(path: str, folder: str) -> bool:
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def staging_name(path: str) -> str:
+    """A sibling of `path`: the first Landlock refuses every rename from one folder to another."""
+    name = f"{STAGING}{os.getpid()}-{_thread.get_ident()}-{os.urandom(4).hex()}"
+    return f"{path.rpartition('/')[0]}/{name}"
+
+
+def copy_file(source: str, target: str, *, content: bool = True) -> None:
+    """Copy a file with its mode and times."""
+    found = posix.stat(source)
+    with contextlib.ExitStack() as stack:
+        writer = posix.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        stack.callback(os.close, writer)
+        if content:
+            reader = posix.open(source, os.O_RDONLY)
+            stack.callback(os.close, reader)
+            if found.st_size > _CHUNK_BYTES:
+                _require_space(writer, source, found.st_size)
+            _copy_content(reader, writer)
+        with contextlib.suppress(OSError):  # Some network and FAT file systems have neither.
+            posix.fchmod(writer, stat.S_IMODE(found.st_mode))
+            posix.utime(writer, ns=(found.st_atime_ns, found.st_mtime_ns))
+
+
+def _require_space(fd: int, source: str, size_bytes: int) -> None:
+    space = os.fstatvfs(fd)
+    if size_bytes > space.f_bavail * space.f_frsize * _SHARE_OF_FREE_SPACE:
+        message = "flopsan has no room to copy a file that the job opens for writing (see --allow-write)"
+        raise OSError(errno.ENOSPC, message, source)
+
+
+def _copy_content(reader: int, writer: int) -> None:
+    # copy_file_range shares the blocks where the file system can. The plain loop finishes what it leaves.
+    with contextlib.suppress(AttributeError, OSError):
+        while os.copy_file_range(reader, writer, 1 << 30):
+            pass
+    while chunk := memoryview(os.read(reader, _CHUNK_BYTES)):
+        while chunk:
+            chunk = chunk[os.write(writer, chunk) :]
+
+
+def remove_tree(path: str) -> None:
+    """Remove a file, link or folder, never following a link."""
+    if is_folder(path):
+        posix.chmod(path, 0o700)
+        for name in posix.listdir(path):
+            remove_tree(f"{path}/{name}")
+        posix.rmdir(path)
+    else:
+        with contextlib.suppress(FileNotFoundError):
+            posix.unlink(path)
+
+
+def replace_link(link: str, folder: str) -> None:
+    """Put `folder` in the place of `link`, in one step where possible: workers may be reading through it."""
+    if _exchange(link, folder):
+        posix.unlink(folder)
+    else:
+        posix.unlink(link)
+        posix.rename(folder, link)
+
+
+def _exchange(first: str, second: str) -> bool:
+    at_cwd, swap = -100, 2
+    one, other = os.fsencode(first), os.fsencode(second)
+    try:
+        import ctypes
+
+        libc = ctypes.CDLL(None)
+        if sys.platform == "darwin":
+            return bool(libc.renamex_np(one, other, swap) == 0)
+        return bool(libc.renameat2(at_cwd, one, at_cwd, other, swap) == 0)
+    except (ImportError, AttributeError, OSError):
+        return False
+
+
+def descriptor_path(fd: int) -> str:
+    if sys.platform == "darwin":
+        import fcntl
+
+        return os.fsdecode(fcntl.fcntl(fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    os.fstat(fd)  # A closed descriptor is EBADF, not a missing file.
+    return posix.readlink(f"/proc/self/fd/{fd}")

@@ -1,0 +1,24 @@
+"""Sends a job's writes to its scratch folder, and its reads after them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from . import file_calls, native_files, programs, source_files
+from .overlay import Overlay
+
+
+def install(plan: Mapping[str, Any]) -> None:
+    """Called once in each Python process of a job, with `Scratch.probe_plan()`."""
+    overlay = Overlay(plan["folder"], plan["direct"], plan["temp"], plan["real_temp"])
+    source_files.rerun_script_from_mirror(overlay)
+    file_calls.install(overlay)
+    source_files.install(overlay, plan["edits"], plan["bytecode"])
+    programs.install(overlay, plan["project"])
+    native_files.install(overlay)
+    # A launcher may have changed to a real folder, where native code would miss the overlay.
+    with contextlib.suppress(OSError):
+        os.chdir(os.getcwd())
