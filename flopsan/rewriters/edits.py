@@ -10,6 +10,7 @@ from typing import Any
 import libcst as cst
 
 from flopsan.rewriters.source import Source
+from flopsan.rewriters.syntax import Statement
 
 _PRAGMA = re.compile(r"#\s*(noqa|type:|pylint:|pyright:|fmt:|pragma:)")
 
@@ -22,7 +23,7 @@ class Edit:
     end_line: int
     reason: str
     # The lines of code that take each statement's place; none removes it. A line may be a comment.
-    statements: Mapping[cst.CSTNode, Sequence[str]] = field(default_factory=dict)
+    statements: Mapping[Statement, Sequence[str]] = field(default_factory=dict)
     nodes: Mapping[cst.CSTNode, cst.CSTNode] = field(default_factory=dict)
     stale_comments: Collection[cst.Comment] = ()
     imports: Collection[str] = ()
@@ -84,7 +85,7 @@ class _Editor(cst.CSTTransformer):
 
     def _is_gone(self, node: cst.CSTNode | None) -> bool:
         """Whether it was removed, or is only a header over blocks that were emptied."""
-        if node in self.statements:
+        if isinstance(node, Statement) and node in self.statements:
             return not self.statements[node]
         if isinstance(node, cst.Else):
             return node.body in self.emptied
@@ -104,7 +105,11 @@ class _Editor(cst.CSTTransformer):
         for old, new in zip(original.body, updated.body, strict=True):
             lines = self._lines(old, new)
             if not lines:
-                carried = _merge(carried, self._remains(old))
+                said = {line.comment.value for line in carried if line.comment}
+                news = [
+                    line for line in self._remains(old) if not (line.comment and line.comment.value in said)
+                ]
+                carried = _merge(carried, news)
                 removed = True
                 continue
             if removed:
@@ -137,7 +142,7 @@ class _Editor(cst.CSTTransformer):
             lines[-1] = lines[-1].with_changes(trailing_whitespace=old.trailing_whitespace)
         return lines
 
-    def _joined(self, olds: Sequence[cst.CSTNode], news: Sequence[Any]) -> list[Any]:
+    def _joined(self, olds: Sequence[cst.BaseSmallStatement], news: Sequence[Any]) -> list[Any]:
         body = []
         for old, new in zip(olds, news, strict=True):
             if old in self.statements:

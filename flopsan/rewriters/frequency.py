@@ -31,7 +31,7 @@ _OUTER_WORDS = re.compile(
 )
 _LOADS_OR_MEASURES = re.compile(
     r"from_pretrained|load_state_dict|load_model|load_checkpoint|\w*memory_(allocated|reserved|stats)"
-    r"|mem_get_info|assert\w+|sleep"
+    r"|mem_get_info|benchmark|assert\w+|sleep"
 )
 _DEVICE_CHECK = re.compile(r"is_available|device_count|is_initialized|cuda|mps|xpu|gpu|cpu", re.I)
 _LEAVES = (cst.Break, cst.Return, cst.Raise)
@@ -139,6 +139,8 @@ def _unit(source: Source, loop: cst.For | cst.While) -> str | None:
         for node in walk(part):
             labelled = isinstance(node, cst.Name) and (arg := source.enclosing(node, cst.Arg)) and arg.keyword
             if not isinstance(node, cst.Name) or labelled or node.value == "batch_size":
+                continue
+            if isinstance(outer := source.parent[node], cst.Attribute) and outer.value is node:
                 continue
             # The head of a name comes last (`batch_sizes`), or before "per" (`steps_per_epoch`).
             for word in reversed(node.value.lower().split("_per_")[0].split("_")):

@@ -21,6 +21,7 @@ from flopsan.rewriters.syntax import argument, dotted, last_name, number, string
 _OPTIMIZER = re.compile(r"torch\.optim\.(?:(?:adam|adamw|sgd|adagrad)\.)?(Adam|AdamW|SGD|Adagrad)")
 _SWITCHES = ("fused", "foreach", "differentiable")
 _COMPLEX_TYPES = ("cfloat", "cdouble", "chalf", "complex32", "complex64", "complex128")
+_HALF_NAME = re.compile(r"b?float16|(bf|fp)?16-true")
 _OTHER_DEVICES = re.compile(r"torch_xla|torch_directml|intel_extension_for_pytorch|apex\.amp|deepspeed")
 # In torch 2.4 Adagrad takes `foreach` in seventh place, the earliest of the four.
 _MOST_POSITIONAL_ARGUMENTS = 6
@@ -136,11 +137,11 @@ def _half_precision(source: Source) -> cst.CSTNode | None:
         call = source.enclosing(node, cst.Call)
         if not (call and last_name(call.func) == "autocast"):
             return node
-    return None
+    return next((s for s in source.all(cst.SimpleString) if _HALF_NAME.fullmatch(string(s) or "")), None)
 
 
 def _check_what_a_run_would_show(site: _Site) -> None:
-    """Doubts that make a job fail at once if they are founded, so the gate settles them."""
+    """Doubts that are mostly unfounded. At a measured site they are left for the gate to settle."""
     source = site.source
     for unknown in site.options.unknown:
         raise Unsafe(f"`**{source.plain(unknown)}` may hold `foreach` or `differentiable`.")
@@ -151,6 +152,8 @@ def _check_what_a_run_would_show(site: _Site) -> None:
         )
     if "Adagrad" in site.kinds and re.search(r"cuda|mps|xpu|\bdevice\b", source.text):
         raise Unsafe("Fused Adagrad runs only on the CPU in torch 2.4, and this job may use another device.")
+    if "SGD" in site.kinds and source.calls["from_pretrained"]:
+        raise Unsafe("A pretrained model may load in 16 bits, which fused SGD gets wrong on the CPU.")
     momenta = [*site.options.values("momentum"), *filter(None, [argument(site.call, 2)])]
     if "SGD" in site.kinds and any(number(value) != 0 for value in momenta):
         late = (

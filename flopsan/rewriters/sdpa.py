@@ -34,7 +34,7 @@ from flopsan.rewriters.edits import Edit, Refusal, Unsafe
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.flow import preceding
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Statement, dotted, normal, number, statements, term, walk
+from flopsan.rewriters.syntax import Statement, dotted, normal, number, statements, string, term, walk
 from flopsan.rewriters.tensors import shape
 
 _FAST_ATTENTION = re.compile(r"scaled_dot_product_attention|flash_attn|memory_efficient_attention")
@@ -81,6 +81,11 @@ def _rank(source: Source, chain: Chain) -> int | None:
 
 
 def _is_fallback(source: Source, chain: Chain) -> bool:
+    # In a file that patches SDPA, this may be the patch, which would then call itself.
+    patched = (use for use in source.attributes["scaled_dot_product_attention"] if source.is_target(use))
+    names = (string(node) or "" for node in source.all(cst.SimpleString))
+    if any(patched) or any(re.fullmatch(r"[\w.]*scaled_dot_product_attention", name) for name in names):
+        return True
     for outer in source.ancestors(chain.last):
         if isinstance(outer, cst.FunctionDef):
             break
@@ -112,7 +117,7 @@ def _check(source: Source, chain: Chain) -> None:
     dropouts = [link for link in links if isinstance(link, DropoutLayer | DropoutCall)]
     if len(dropouts) > 1 or any(link in before for link in dropouts):
         raise Unsafe("SDPA applies dropout only once, after the softmax.")
-    if not product.of_matrices or len(shape(source, chain.output.value.node) or "  ") == 1:
+    if not product.of_matrices or len(shape(source, chain.output.value.node) or ()) == 1:
         raise Unsafe("An operand may be a vector, which SDPA does not take.")
     operands = (product.query.node, product.key.node, chain.output.value.node)
     if any(isinstance(link, Cast) for link in links) and any(_is_widened(source, o) for o in operands):
@@ -172,7 +177,7 @@ def _write(draft: Draft) -> Edit:
         source.line(draft.first.at),
         source.end_line(chain.last),
         reason + (" (on the CPU, only while dropout is off)." if dropout else "."),
-        statements=dict(draft.lines.items()),
+        statements=draft.lines,
         nodes=draft.nodes,
         imports=imports,
     )
@@ -279,7 +284,12 @@ def _statement(draft: Draft, function: str, arguments: Sequence[str], suffix: st
     """The last statement with the call in it, wrapped as a formatter would if it is too long."""
     source, last = draft.source, draft.chain.last
     indent, newline = source.module.default_indent, source.module.default_newline
-    longest = max(len(line) for line in source.text.splitlines())
+    lines = re.split(r"\r\n?|\n", source.text)
+    # Within a statement of several lines, the call's own line may be indented further.
+    if source.line(draft.chain.node) > source.line(last):
+        own = lines[source.line(draft.chain.node) - 1]
+        newline += own[source.column(last) : len(own) - len(own.lstrip())]
+    longest = max(len(line) for line in lines)
     room = min(max(longest, _WIDTHS[0]), _WIDTHS[1]) - source.column(last)
     for layout in (
         ", ".join(arguments),
@@ -298,6 +308,6 @@ SDPA = Rewrite(
     level="rounding",
     summary="Replace attention written by hand with scaled_dot_product_attention.",
     subject="part of a matmul, softmax, matmul sequence within one block of one function",
-    triggers=(rb"\btorch\b", rb"[Ss]oftmax", rb"matmul|mm\b|einsum|\S[ \t]*@"),
+    triggers=(rb"\btorch\b", rb"[Ss]oftmax", rb"matmul|mm\b|einsum|@"),
     find=find,
 )

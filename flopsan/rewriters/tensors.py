@@ -176,7 +176,7 @@ def _listed(args: list[cst.Arg]) -> list[cst.BaseExpression] | None:
 
 def _size(source: Source, node: cst.BaseExpression) -> str | None:
     """A size's spelling, unless the same spelling could mean another number elsewhere in the function."""
-    if isinstance(node, cst.Name) and len(source.bindings(node.value, node)) != 1:
+    if isinstance(node, cst.Name) and len(source.bindings(node.value, node)) > 1:
         return None
     return None if integer(node) == -1 else source.plain(node)
 

@@ -77,8 +77,6 @@ def _add_import(module: cst.Module, code: str) -> cst.Module:
     """Put it after the last `import torch...` of the opening imports, or else where they end."""
     position, rank = 0, 0
     for index, line in enumerate(module.body):
-        if isinstance(line, cst.FunctionDef | cst.ClassDef):
-            break
         first = line.body[0] if isinstance(line, cst.SimpleStatementLine) else None
         if isinstance(first, cst.Import | cst.ImportFrom):
             torch = any(dotted(node) == "torch" for node in walk(first))
@@ -87,5 +85,7 @@ def _add_import(module: cst.Module, code: str) -> cst.Module:
                 position, rank = index + 1, fit
         elif index == 0 and isinstance(first, cst.Expr) and isinstance(first.value, cst.BaseString):
             position = 1
+        elif rank > 1 or isinstance(line, cst.FunctionDef | cst.ClassDef):
+            break
     new = cst.parse_statement(code, module.config_for_parsing)
     return module.with_changes(body=[*module.body[:position], new, *module.body[position:]])

@@ -21,7 +21,9 @@ HOT = {
 }
 LEFT = {
     "once": STEP + "gc.collect()",
-    "handler": "for batch in loader:\n    try:\n        step()\n    except MemoryError:\n        gc.collect()",
+    "handler": (
+        "for batch in loader:\n    try:\n        step()\n    except MemoryError:\n        gc.collect()"
+    ),
     "every nth step": STEP + "    if i % 50 == 0:\n        gc.collect()",
     "skips most steps": STEP + "    if i % 50:\n        continue\n    gc.collect()",
     "epoch": "for epoch in range(9):\n    train()\n    gc.collect()",

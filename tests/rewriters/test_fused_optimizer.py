@@ -36,7 +36,9 @@ REFUSALS = {
     "differentiable": "opt = optim.Adam(params, differentiable=True)",
     "at run time": "opt = optim.Adam(params, foreach=args.foreach)",
     "may hold": "opt = optim.Adam(params, **args.options)",
-    "more than this optimizer": "kw = dict(foreach=True)\noptim.Adam(params, **kw)\noptim.RMSprop(params, **kw)",
+    "more than this optimizer": (
+        "kw = dict(foreach=True)\noptim.Adam(params, **kw)\noptim.RMSprop(params, **kw)"
+    ),
     "16-bit": "model.to(torch.bfloat16)\nopt = optim.SGD(params)",
     "first gradient": "opt = optim.SGD(params, momentum=0.9)\nmodel.bias.requires_grad = True",
     "only on the CPU": "model.cuda()\nopt = optim.Adagrad(params)",
@@ -72,7 +74,10 @@ def test_it_declines_and_says_why(rewrite, reason):
         "class AdamW(optim.Optimizer): ...\nAdamW(params)",
         "from transformers import AdamW\nAdamW(params)",
         "from .optim import AdamW\nAdamW(params)",
-        "try:\n    from apex import AdamW\nexcept ImportError:\n    from torch.optim import AdamW\nAdamW(params)",
+        (
+            "try:\n    from apex import AdamW\nexcept ImportError:\n"
+            "    from torch.optim import AdamW\nAdamW(params)"
+        ),
         "optim.AdamW(params, fused=use_fused)",
         "extra = dict(fused=True) if fast else dict()\noptim.AdamW(params, **extra)",
     ],

@@ -67,15 +67,22 @@ m = torch.ones(T, T, dtype=torch.bool, device=s.device).triu(1)
 s = s.masked_fill(m, torch.finfo(s.dtype).min)
 {AV}""",
     "causal added": f"{SPLIT}\n{QK} + torch.triu(torch.full((T, T), -torch.inf), diagonal=1)\n{AV}",
-    "causal in training only": f"{SPLIT}\n{QK}\nif self.training:\n    s.masked_fill_(self.future[:T, :T], -1e9)\n{AV}",
+    "causal in training only": (
+        f"{SPLIT}\n{QK}\nif self.training:\n    s.masked_fill_(self.future[:T, :T], -1e9)\n{AV}"
+    ),
     "looks only ahead": f"{SPLIT}\n{QK}\ns = s.masked_fill(self.future[:T, :T].mT, -torch.inf)\n{AV}",
     "one key ahead": f"{QK}\ns = s.masked_fill(torch.ones(5, 5).tril(1) == 0, -torch.inf)\n{AV}",
-    "mask sized by the scores": f"{QK}\nm = torch.eye(s.size(-1)).bool()\ns = s.masked_fill(m, -torch.inf)\n{AV}",
+    "mask sized by the scores": (
+        f"{QK}\nm = torch.eye(s.size(-1)).bool()\ns = s.masked_fill(m, -torch.inf)\n{AV}"
+    ),
+    "sizes unpacked": f"{QK}\ni, j = s.shape[-2:]\ns = s + torch.eye(i, j)\n{AV}",
     "where": f"{QK}\ns = torch.where(mask.bool(), s, torch.full_like(s, -1e9))\n{AV}",
     "where, filled first": f"{QK}\ns = torch.where(mask == 0, -1e30, s)\n{AV}",
     "fully masked row": f"{QK}\ns = s.masked_fill(mask == 0, -1e9) / 2\n{AV}",
     "fully masked row, mild fill": f"{QK}\ns = s.masked_fill(~mask.bool(), -10000.0)\n{AV}",
-    "optional mask": f"{QK}\nif mask is not None:\n    mask = mask[:1]\n    s = s.masked_fill(mask == 0, -1e9)\n{AV}",
+    "optional mask": (
+        f"{QK}\nif mask is not None:\n    mask = mask[:1]\n    s = s.masked_fill(mask == 0, -1e9)\n{AV}"
+    ),
     "absent mask": f"mask = None\n{QK}\nif mask is not None: s = s.masked_fill(mask == 0, -1e9)\n{AV}",
     "two masks": f"{QK}\ns = s.masked_fill(self.future[:5, :5], -1e9).masked_fill(mask == 0, -1e9)\n{AV}",
     "two optional masks": f"""
@@ -85,7 +92,9 @@ if self.training:
 if bias is not None:
     s = s.masked_fill(bias > 9, -math.inf)
 {AV}""",
-    "mask or bias": f"{QK}\nif self.training:\n    s = s + bias\nelse:\n    s = s.masked_fill(bias > 9, -math.inf)\n{AV}",
+    "mask or bias": (
+        f"{QK}\nif self.training:\n    s = s + bias\nelse:\n    s = s.masked_fill(bias > 9, -math.inf)\n{AV}"
+    ),
     "optional bias": f"{QK}\nif self.training:\n    s = s + bias\n{AV}",
     "bias before the scale": f"s = (q @ k.mT - bias) * self.scale\n{AV}",
     "bias and a fully masked row": f"{QK} + bias\ns = s.masked_fill(mask == 0, -1e9)\n{AV}",
@@ -98,10 +107,15 @@ if bias is not None:
     "dropout or identity": f"{QK}\nreturn self.maybe_drop(s.softmax(-1)) @ v",
     "dropout call": f"{QK}\nreturn F.dropout(s.softmax(-1), p=0.2, training=self.training) @ v",
     "dropout that is always on": f"{QK}\nreturn F.dropout(s.softmax(-1), 0.2) @ v",
-    "dropout under an if": f"{QK}\nw = s.softmax(-1)\nif self.training:\n    w = F.dropout(w, 0.2)\nreturn w @ v",
+    "dropout under an if": (
+        f"{QK}\nw = s.softmax(-1)\nif self.training:\n    w = F.dropout(w, 0.2)\nreturn w @ v"
+    ),
     "operands with effects": f"s = self.drop(q) @ self.drop(k).mT\nv = self.drop(v)\n{AV}",
     "query's name reused": "q = q @ k.mT\nq = q.softmax(-1)\nq = q @ v\nreturn q",
-    "result viewed": f"q = q.transpose(1, 2).contiguous().transpose(1, 2)\n{QK}\ny = s.softmax(-1) @ v\nreturn y.view(6, -1)",
+    "result viewed": (
+        f"q = q.transpose(1, 2).contiguous().transpose(1, 2)\n{QK}\n"
+        "y = s.softmax(-1) @ v\nreturn y.view(6, -1)"
+    ),
     "result changed in place": f"{QK}\ny = s.softmax(-1) @ v\ny += 1\nreturn y",
     "in a loop": f"for _ in range(2):\n    {QK}\n    q = s.softmax(-1) @ v\nreturn q",
     "on one line": f"{QK}; w = s.softmax(-1); y = w @ v\nreturn y",
@@ -116,7 +130,9 @@ q, T = q[:, :, -1:], k.size(2)
 {QK}
 s = s.masked_fill(self.tril[:, :, T - 1 : T, :T] == 0, float("-inf"))
 {AV}""",
-    "causal mask edited": f"{QK}\nm = torch.ones(5, 5).tril()\nm[:, :2] = 1\ns = s.masked_fill(m == 0, -math.inf)\n{AV}",
+    "causal mask edited": (
+        f"{QK}\nm = torch.ones(5, 5).tril()\nm[:, :2] = 1\ns = s.masked_fill(m == 0, -math.inf)\n{AV}"
+    ),
 }
 
 REFUSALS = {
@@ -133,6 +149,7 @@ REFUSALS = {
     "after the softmax": f"{QK}\nreturn (s.softmax(-1) * mask) @ v",
     "only once": f"{QK}\nreturn self.drop(s).softmax(-1) @ v",
     "hide a key entirely": f"{QK}\ns = s.masked_fill(mask == 0, 1e-9)\n{AV}",
+    "may not be a tensor": f"{QK} + (bias if self.training else 0)\n{AV}",
     "key to key": f"{QK} * bias\n{AV}",
     "differ in precision": "s = q.float() @ k.float().mT\nreturn s.softmax(-1).to(v.dtype) @ v",
     "`proj`": f"{QK}\nreturn self.proj(s.softmax(-1)) @ v",
@@ -237,6 +254,16 @@ def test_a_fallback_is_rewritten_only_if_a_run_took_it(rewrite):
     code = module(f"if self.fast:\n    return F.scaled_dot_product_attention(q, k, v)\n{QK}\n{AV}")
     assert not rewrite("sdpa", code).changes
     assert rewrite("sdpa", code, sites=[24]).changes
+
+
+def test_a_stand_in_for_sdpa_is_not_made_to_call_itself(rewrite):
+    code = module(f"{QK}\n{AV}") + "F.scaled_dot_product_attention = Attention()\n"
+    assert not rewrite("sdpa", code).changes
+
+
+def test_a_long_call_is_wrapped_at_the_depth_of_its_own_line(rewrite):
+    body = "return (\n    self.drop((q @ k.mT * self.scale + bias).softmax(-1)) @ v,\n    k,\n)"
+    assert b"\n            ).contiguous(),\n" in rewrite("sdpa", module(body)).after
 
 
 def test_a_softmax_over_experts_is_not_reported(rewrite):

@@ -176,10 +176,9 @@ class _Reader:
         if isinstance(statement, cst.AugAssign) and dotted(statement.target) == name:
             operator = type(statement.operator).__name__.removesuffix("Assign")
             links = self._arithmetic(operator, statement.target, statement.value, statement)
-        elif (
-            isinstance(statement, cst.Assign) and [dotted(t.target) for t in statement.targets] == [name]
-        ) or (isinstance(statement, cst.AnnAssign) and dotted(statement.target) == name and statement.value):
-            links = self.read(statement.value)
+        elif isinstance(statement, cst.Assign | cst.AnnAssign):
+            targets = statement.targets if isinstance(statement, cst.Assign) else [statement]
+            links = self._then(statement.value) if [dotted(t.target) for t in targets] == [name] else None
         elif isinstance(statement, cst.Expr):
             node: Expression = statement.value
             while (op := operation(self.source, node)) and op.name.endswith("_"):

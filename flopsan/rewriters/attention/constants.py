@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import libcst as cst
 
-from flopsan.rewriters.flow import is_mutated, value_of
+from flopsan.rewriters.flow import definition, is_mutated, value_of
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import argument, dotted, integer, last_name, number
 from flopsan.rewriters.tensors import operation, shape
@@ -43,6 +43,12 @@ def extent(source: Source, node: cst.BaseExpression, depth: int = 0) -> Extent:
         return Extent.NUMBER
     if depth > _MOST_STEPS:
         return Extent.ANY
+    if isinstance(node, cst.BinaryOperation):
+        if isinstance(node.operator, cst.FloorDivide):
+            return Extent.NUMBER
+        root = isinstance(node.operator, cst.Power) and number(node.right) in (0.5, -0.5)
+        if root and dotted(node.left) and not value_of(source, node.left):
+            return min(of(node.left), Extent.PER_QUERY)
     if isinstance(node, cst.BinaryOperation | cst.BooleanOperation):
         return of(node.left, node.right)
     if isinstance(node, cst.IfExp):
@@ -83,6 +89,22 @@ def _variable_extent(source: Source, node: cst.BaseExpression, depth: int) -> Ex
     if _SCALE_NAME.fullmatch(last_name(node)):
         return Extent.PER_QUERY
     return Extent.NUMBER if _SIZE_NAME.fullmatch(last_name(node)) and not values else Extent.ANY
+
+
+def may_be_number(source: Source, node: cst.BaseExpression | None, depth: int = 0) -> bool:
+    """Whether the source shows a way for it to be a plain number, as in `mask if masked else 0`."""
+    if node is None or dotted(node) == "None" or depth > _MOST_STEPS:
+        return False
+    choices: list[cst.BaseExpression | None] = [*(source.values(node) or ())]
+    if isinstance(node, cst.IfExp):
+        choices = [node.body, node.orelse]
+    elif isinstance(node, cst.Name):
+        binding = definition(source, node)
+        bindings = [binding] if binding else source.bindings(node.value, node)
+        choices = [source.assigned(b) or getattr(source.parent[b], "default", None) for b in bindings]
+    if choices:
+        return any(may_be_number(source, choice, depth + 1) for choice in choices)
+    return extent(source, node) is Extent.NUMBER
 
 
 def constant(source: Source, node: cst.BaseExpression | None, depth: int = 0) -> float | None:

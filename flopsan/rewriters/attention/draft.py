@@ -127,6 +127,9 @@ class Draft:
                 return read, self.operand("query", named=True)
             call = source.parent[outer]
             asked = source.plain(call).partition(".")[2] if isinstance(call, cst.Call | cst.Subscript) else ""
+            if asked == "shape[-2:]":
+                sides = (f"{self.operand(role, named=True)}.size(-2)" for role in ("query", "key"))
+                return call, f"({', '.join(sides)})"
             if asked in ("size(-1)", "shape[-1]", "size(-2)", "shape[-2]"):
                 return call, f"{self.operand('key' if '-1' in asked else 'query', named=True)}.size(-2)"
         raise self._needed(read)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import libcst as cst
 
 from flopsan.rewriters.attention.chain import Bias, Fill, Link, Scale
-from flopsan.rewriters.attention.constants import Extent, constant, extent, triangle
+from flopsan.rewriters.attention.constants import constant, may_be_number, triangle
 from flopsan.rewriters.attention.draft import Draft
 from flopsan.rewriters.edits import Unsafe
 from flopsan.rewriters.syntax import integer, term
@@ -36,7 +36,7 @@ def write_masks(draft: Draft, links: Sequence[Link]) -> Masking:
         return Masking()
     finite = [mask for mask in masks if isinstance(mask, Fill) and _fill_value(draft, mask) > -math.inf]
     for mask in masks:
-        if isinstance(mask, Bias) and extent(draft.source, mask.bias) is Extent.NUMBER:
+        if isinstance(mask, Bias) and may_be_number(draft.source, mask.bias):
             raise Unsafe(f"`{draft.source.plain(mask.bias)}` is added to the scores and may not be a tensor.")
     if len(masks) == 1 and (causal := _is_causal(draft, masks[0])):
         return Masking(f"is_causal={causal}")
