@@ -1,1 +1,1 @@
-"""Results as text for a terminal and as JSON."""
+"""Results and progress as text for a terminal."""

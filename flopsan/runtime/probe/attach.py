@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
+import builtins
 import json
+
+from . import redirect, seeds, trackers
+from .imports import after_import
+from .lines import Coverage
+from .project import Project
 
 
 def attach(plan_path: str) -> None:
     with open(plan_path, encoding="utf-8") as file:
         plan = json.load(file)
-    from . import redirect, trackers  # type: ignore[attr-defined]
-
     redirect.install(plan["redirect"])
     trackers.switch_off()
+    if "task" not in plan:
+        return
+    seeds.seed_python()
+    project = Project(plan["roots"])
+    coverage = Coverage(project, plan.get("watch", ()))
+    # A line marked by --step-at may run before torch is imported, or in a process that never imports it.
+    builtins.__dict__["__flopsan_step__"] = lambda: None
+
+    def begin(torch: object) -> None:
+        from .follower import Follower
+
+        Follower(plan, project, coverage).begin()
+
+    after_import("torch", begin)

@@ -1,0 +1,3 @@
+from flopsan.cli.main import main
+
+main()

@@ -1,0 +1,125 @@
+"""The optimize loop: try each finding's rewrite, costliest first, and keep what passes the gate."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flopsan.agent.analysis import Analysis
+from flopsan.agent.candidates import proposals_for, read_file
+from flopsan.agent.gate import Gate, Verdict
+from flopsan.agent.speedup import Speedup
+from flopsan.rewriters.catalogue import REWRITES
+from flopsan.rewriters.engine import Proposal
+from flopsan.rewriters.patch import apply_proposals, unified_diff
+from flopsan.rules.engine import Finding
+from flopsan.runtime import store
+from flopsan.runtime.schema import SCHEMA_VERSION
+
+# After these verdicts one site may be to blame, so the sites of a rewrite are tried singly.
+WORTH_SPLITTING = ("parity-failed", "job-failed", "over-budget")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    rewrite: str
+    findings: tuple[Finding, ...]
+    verdict: Verdict
+    kept: bool
+    patch: Path
+
+    def to_json(self, root: Path) -> dict[str, Any]:
+        parity = self.verdict.parity
+        return {
+            "rewrite": self.rewrite,
+            "rule": REWRITES[self.rewrite].rule,
+            "level": REWRITES[self.rewrite].level,
+            "findings": [finding.id for finding in self.findings],
+            "verdict": self.verdict.name,
+            "reason": self.verdict.reason,
+            "kept": self.kept,
+            "parity": parity and {"ok": parity.ok, "first_difference": parity.first_difference},
+            **_speedup_json(self.verdict.speedup),
+            "patch": self.patch.relative_to(root).as_posix(),
+        }
+
+
+@dataclass(frozen=True)
+class Optimization:
+    analysis: Analysis
+    candidates: tuple[Candidate, ...]
+    speedup: Speedup | None  # of all that was kept, measured afresh
+    patch: Path | None
+    applied: bool
+
+    def to_json(self) -> dict[str, Any]:
+        """What `--format json` prints."""
+        root = self.analysis.root
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "run": self.analysis.folder.name,
+            **_speedup_json(self.speedup or Speedup(1.0, 1.0, 1.0)),
+            "patch": self.patch and self.patch.relative_to(root).as_posix(),
+            "applied": self.applied,
+            "candidates": [candidate.to_json(root) for candidate in self.candidates],
+            "warnings": list(self.analysis.warnings),
+        }
+
+
+def _speedup_json(speedup: Speedup | None) -> dict[str, Any]:
+    return {"speedup": speedup and speedup.ratio, "interval": speedup and [speedup.low, speedup.high]}
+
+
+def optimize_job(analysis: Analysis, gate: Gate, levels: Collection[str], apply: bool) -> Optimization:
+    fixable = [finding for finding in analysis.findings if finding.rewrite and finding.file]
+    sources = {finding.file or "": read_file(analysis.root, finding.file or "") for finding in fixable}
+    names = dict.fromkeys(finding.rewrite or "" for finding in fixable)
+    queue = [(name, tuple(each for each in fixable if each.rewrite == name)) for name in names]
+    kept: list[Finding] = []
+    candidates: list[Candidate] = []
+    while queue:
+        name, findings = queue.pop(0)
+        patch = _write_patch(
+            analysis.folder / f"{len(candidates) + 1}-{name}.patch", proposals_for(findings, sources)
+        )
+        if (level := REWRITES[name].level) in levels:
+            verdict = gate.judge(
+                proposals_for(kept, sources), proposals_for([*kept, *findings], sources), name
+            )
+        else:
+            verdict = Verdict("out-of-scope", f"pass --level {level} to allow it")
+        candidates.append(Candidate(name, findings, verdict, verdict.name == "faster", patch))
+        if verdict.name == "faster":
+            kept += findings
+        elif verdict.name in WORTH_SPLITTING and len(findings) > 1:
+            queue[:0] = [(name, (finding,)) for finding in findings]
+
+    proposals = proposals_for(kept, sources)
+    # The figures that chose the candidates are the lucky ones, so the one reported is a new one.
+    final = gate.time([], proposals, "the result") if kept else None
+    if final is None or final.name != "faster":
+        result = Optimization(
+            analysis, tuple(_dropped(each, final) for each in candidates), None, None, False
+        )
+    else:
+        patch = _write_patch(analysis.folder / "all.patch", proposals)
+        result = Optimization(analysis, tuple(candidates), final.speedup, patch, False)
+    store.write_document(analysis.folder, "optimization", result.to_json())
+    if apply and result.patch:
+        apply_proposals(analysis.root, proposals)
+        result = replace(result, applied=True)
+        store.write_document(analysis.folder, "optimization", result.to_json())
+    return result
+
+
+def _dropped(candidate: Candidate, final: Verdict | None) -> Candidate:
+    if final is None or not candidate.kept:
+        return candidate
+    return replace(candidate, kept=False, verdict=replace(final, reason=f"measured again: {final.reason}"))
+
+
+def _write_patch(path: Path, proposals: Sequence[Proposal]) -> Path:
+    path.write_bytes(b"".join(unified_diff(each.file, each.before, each.after) for each in proposals))
+    return path

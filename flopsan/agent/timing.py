@@ -1,0 +1,150 @@
+"""The gate's second question: is the edited job faster?
+
+Fresh processes differ too much to tell, so two live ones take turns over the same steps, and the one
+that waits is frozen. Where both cannot be live, whole launches alternate instead.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import select
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from flopsan.agent.bench import Bench
+from flopsan.agent.speedup import Pair, Speedup, from_launches, from_turns
+from flopsan.errors import JobError
+from flopsan.runtime.journals import Journal
+from flopsan.runtime.launch import POLL_S, Edits, Launch
+
+TURN_NS = 100_000_000  # long enough that waking up, and a GPU's sync, are lost in it
+TURNS = 24
+FEWEST_TURNS = 4
+ROUND_NS = 40_000_000_000  # for one side; a job with slow steps takes fewer turns
+MOST_ROUNDS = 3
+# Once the gain is surely below this, more rounds could not make it worth a patch.
+WORTH_A_PATCH = 1.03
+
+
+@dataclass(frozen=True)
+class Memory:
+    host_bytes: int
+    device_bytes: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    speedup: Speedup
+    before: Memory
+    after: Memory
+
+
+def measure(bench: Bench, before: Edits, after: Edits, doing: str) -> Timing:
+    if bench.signal and bench.fits_twice and bench.ranks == 1:
+        # A job may not bear a twin: it takes a port, a lock or all of the memory.
+        with contextlib.suppress(JobError):
+            if timing := _by_turns(bench, (before, after), doing):
+                return timing
+    return _by_launches(bench, (before, after), doing)
+
+
+def _is_clear(speedup: Speedup) -> bool:
+    return speedup.low > WORTH_A_PATCH or speedup.high < WORTH_A_PATCH
+
+
+def _lengths(bench: Bench) -> tuple[int, int]:
+    """The steps in a turn, whole periods where there is one, and the turns in a round."""
+    known = bench.last_step - bench.first_step + 1
+    size = max(1, min(math.ceil(TURN_NS / bench.step_ns), known // (2 * FEWEST_TURNS)))
+    if bench.period_steps * FEWEST_TURNS <= known:
+        size = math.ceil(size / bench.period_steps) * bench.period_steps
+    wanted = known // size if bench.spiky else min(TURNS, ROUND_NS // (size * bench.step_ns))
+    return size, max(FEWEST_TURNS, wanted)
+
+
+def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str) -> Timing | None:
+    size, count = _lengths(bench)
+    rounds: list[list[Pair]] = []
+    while True:
+        turns: list[Pair] = []
+        with _Player.of(bench, edits[0]) as first, _Player.of(bench, edits[1]) as second:
+            bench.progress(f"{doing}: starting both")
+            players = (first, second)
+            alive = [player.take_turn(None) is not None for player in players]
+            while all(alive) and len(turns) < count:
+                bench.progress(f"{doing}: round {len(rounds) + 1}, turn {len(turns) + 1} of {count}")
+                order = players if len(turns) % 2 else players[::-1]
+                taken = {player: player.take_turn(size) for player in order}
+                alive = [each is not None for each in taken.values()]
+                if all(alive):
+                    turns.append((taken[first] or 1, taken[second] or 1))
+            memory = [_memory(player.finish()) for player in players]
+        if len(turns) < FEWEST_TURNS:
+            return None
+        rounds.append(turns)
+        speedup = from_turns(rounds)
+        if _is_clear(speedup) or len(rounds) == MOST_ROUNDS:
+            return Timing(speedup, *memory)
+
+
+def _by_launches(bench: Bench, edits: tuple[Edits, Edits], doing: str) -> Timing:
+    steps = min(math.prod(_lengths(bench)), bench.last_step - bench.first_step + 1)
+    times: tuple[list[int], list[int]] = ([], [])
+    memory = {}
+    while True:
+        for side in (0, 1, 1, 0):  # so that a drift of the machine falls on both alike
+            with bench.launch({"task": "time", "turns": False, "steps": steps}, edits[side]) as launch:
+                journal = launch.wait(bench.progress, f"{doing}: launch {len(times[0] + times[1]) + 1}")
+            timed = journal.last("turn" if bench.signal else "end")
+            if not timed:
+                raise JobError(
+                    f"The job ended before step {bench.first_step + steps}, which it reached before."
+                )
+            times[side].append(timed["duration_ns"])
+            memory[side] = _memory(journal)
+        speedup = from_launches(list(zip(*times, strict=True)))
+        if _is_clear(speedup) or len(times[0]) == 2 * MOST_ROUNDS:
+            return Timing(speedup, memory[0], memory[1])
+
+
+def _memory(journal: Journal) -> Memory:
+    machine = journal.last("end").get("machine", {})
+    return Memory(machine.get("host_bytes", 0), machine.get("device_bytes", 0))
+
+
+class _Player:
+    """A live job that runs steps when told to, through two named pipes."""
+
+    def __init__(self, launch: Launch, orders: int, reports: int) -> None:
+        self._launch, self._orders, self._reports = launch, orders, reports
+
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, bench: Bench, edits: Edits) -> Iterator[_Player]:
+        launch = bench.launch({"task": "time", "turns": True}, edits)
+        with contextlib.ExitStack() as stack:
+            pipes = []
+            for name in ("turn.in", "turn.out"):
+                os.mkfifo(launch.records / name)
+                # Open at both ends, so that the job never blocks in opening its own.
+                pipes.append(os.open(launch.records / name, os.O_RDWR))
+                stack.callback(os.close, pipes[-1])
+            yield cls(stack.enter_context(launch), *pipes)
+
+    def take_turn(self, steps: int | None) -> int | None:
+        """Run `steps`, or with None the warm-up. Returns their time, or None if the job ended first."""
+        self._launch.resume()
+        if steps is not None:
+            os.write(self._orders, b"%d\n" % steps)
+        while not select.select([self._reports], [], [], 5 * POLL_S)[0]:
+            if self._launch.is_over(0):
+                return None
+        self._launch.pause()
+        return int(os.read(self._reports, 64))
+
+    def finish(self) -> Journal:
+        self._launch.resume()
+        os.write(self._orders, b"0\n")
+        return self._launch.wait()

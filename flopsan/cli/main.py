@@ -1,0 +1,125 @@
+"""The `flopsan` command. Each command imports what it needs, so that `--help` stays quick."""
+
+from __future__ import annotations
+
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+import flopsan
+from flopsan.cli.job_options import JobCommand, job_options
+from flopsan.cli.output import emit, output_options
+from flopsan.errors import FlopsanError
+
+INTERRUPTED = 130
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise
+        except (FlopsanError, OSError, KeyboardInterrupt) as error:
+            from flopsan.report.terminal import plain
+
+            click.echo(f"flopsan: {plain(str(error)) or 'Interrupted.'}", err=True)
+            sys.exit(
+                INTERRUPTED if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_status", 2)
+            )
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(flopsan.__version__, prog_name="flopsan")
+def main() -> None:
+    """Find where a whole PyTorch job loses time, fix it, and prove the fix."""
+
+
+@main.command(cls=JobCommand)
+@job_options
+@output_options("text", "json")
+def analyze(output_format: str, output: Path | None, **job: Any) -> None:
+    """Run a job for a few steps, and rank what costs it time.
+
+    \b
+      flopsan analyze train.py -- --batch-size 8
+      flopsan analyze -- python -m pkg.train
+      flopsan analyze -- bash run.sh
+
+    The job is not edited, and what it writes goes to a scratch folder.
+    """
+    from flopsan import api
+    from flopsan.report.progress import progress_display
+    from flopsan.report.terminal import analysis_report
+
+    with progress_display() as progress:
+        analysis = api.analyze(progress=progress, **job)
+    emit(analysis.to_json() if output_format == "json" else analysis_report(analysis), output)
+
+
+@main.command(cls=JobCommand)
+@job_options
+@click.option(
+    "--level",
+    type=click.Choice(["exact", "rounding", "precision", "behaviour"]),
+    default="rounding",
+    show_default=True,
+    help="The most that a rewrite may change.",
+)
+@click.option(
+    "--variant",
+    "variants",
+    metavar="'ARGS'",
+    multiple=True,
+    help="More arguments for the job, under which a change must also hold. Repeatable.",
+)
+@click.option("--apply", is_flag=True, help="Write what was kept to the project's files.")
+@output_options("text", "json")
+def optimize(output_format: str, output: Path | None, **job: Any) -> None:
+    """Rewrite a job, and keep only what computes the same and is faster.
+
+    The job is named as for `analyze`. The result is a patch; no file changes without --apply.
+    """
+    from flopsan import api
+    from flopsan.report.progress import progress_display
+    from flopsan.report.terminal import optimization_report
+
+    with progress_display() as progress:
+        result = api.optimize(progress=progress, **job)
+    emit(result.to_json() if output_format == "json" else optimization_report(result), output)
+
+
+@main.command()
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.option("--select", metavar="RULE", multiple=True, help="Only this rule's rewrite. Repeatable.")
+@click.option("--apply", is_flag=True, help="Write the changes, with no check of parity or speed.")
+@output_options("diff", "json")
+def fix(
+    paths: tuple[str, ...], select: tuple[str, ...], apply: bool, output_format: str, output: Path | None
+) -> None:
+    """Print the rewrites for some source files as a diff. Runs nothing."""
+    from rich.console import Console
+
+    from flopsan import api
+    from flopsan.report.terminal import preview_report
+
+    preview = api.fix(paths or (".",), select=select, apply=apply)
+    emit(preview.to_json() if output_format == "json" else preview.diff, output)
+    if output_format != "json":
+        Console(stderr=True).print(preview_report(preview))
+
+
+@main.command()
+@click.argument("run", required=False)
+@output_options("json")
+def graph(run: str | None, output_format: str, output: Path | None) -> None:
+    """Print a run's structure graph, with measured times. By default, the latest run's."""
+    from flopsan import api
+
+    emit(api.graph(run), output)

@@ -1,0 +1,60 @@
+"""`--format` and `-o`: a result goes to standard output or to a file, and nothing else goes there."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from flopsan.cli.job_options import Command
+
+# For a file or a pipe: wide enough that a message stays on one line for grep.
+UNWRAPPED_COLUMNS = 400
+
+
+def output_options(*formats: str) -> Callable[[Command], Command]:
+    """The first of `formats` is the default."""
+    as_format = click.option(
+        "--format", "output_format", type=click.Choice(formats), default=formats[0], show_default=True
+    )
+    to_file = click.option(
+        "-o",
+        "--output",
+        type=click.Path(dir_okay=False, writable=True, path_type=Path),
+        callback=_writable,
+        help="Write the result to this file.",
+    )
+    return lambda command: as_format(to_file(command))
+
+
+def _writable(ctx: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """Checked now, so that minutes of work do not end in a mistyped folder."""
+    if path is not None and not path.exists() and not os.access(path.parent, os.W_OK):
+        raise click.BadParameter(f"{path.parent} is not a folder that can be written to.")
+    return path
+
+
+def emit(result: Any, path: Path | None) -> None:
+    """`result` is a JSON object, bytes, or something that rich can draw."""
+    from rich.console import Console
+
+    if isinstance(result, dict):
+        result = json.dumps(result, indent=1).encode() + b"\n"
+    if not isinstance(result, bytes):
+        if path is None and sys.stdout.isatty():
+            Console().print(result)
+            return
+        text = io.StringIO()
+        Console(file=text, width=UNWRAPPED_COLUMNS, force_terminal=False).print(result)
+        result = "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines()).encode()
+    if path is None:
+        sys.stdout.buffer.write(result)
+        sys.stdout.buffer.flush()
+    else:
+        path.write_bytes(result)

@@ -1,0 +1,108 @@
+"""Attention is spelt out, so the whole matrix of scores is stored and passed over several times.
+
+However the source spells them, the two products come down to `bmm` with a softmax between them. The
+cost is all that touches the scores, less the products, which a fused kernel must do as well.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+
+import networkx as nx
+import numpy as np
+import pandas as pd
+
+from flopsan.analyzer.flops import flat_shapes
+from flopsan.analyzer.join import starts_with
+from flopsan.analyzer.profile import Place, Profile
+from flopsan.rules.rule import Claim, Rule, how_often, spanning
+from flopsan.runtime.schema import NONE
+
+PRODUCTS = {"aten::bmm": slice(0, 2), "aten::baddbmm": slice(1, 3)}  # and where their factors are
+SOFTMAXES = ("aten::_softmax",)
+FUSED = ("aten::scaled_dot_product_attention", "aten::_native_multi_head_attention", "aten::_transformer_")
+DROPOUTS = ("aten::dropout", "aten::native_dropout")
+# How many other products may come between: a relative position bias is one or two.
+REACH = 4
+
+
+def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
+    events = profile.events
+    by_place: dict[Place | None, list[tuple[int, int, int]]] = defaultdict(list)
+    for first, softmax, last in _patterns(profile):
+        by_place[profile.place(events.at[softmax, "stack"])].append((first, softmax, last))
+    for place, patterns in by_place.items():
+        ops = pd.concat([_on_scores(profile, *pattern) for pattern in patterns])
+        first, softmax, last = (events.loc[each] for each in patterns[0])
+        ends = [profile.place(first["stack"]), profile.place(last["stack"])]
+        slices = profile.slices_of(ops["id"], backward=True)
+        slices = slices & ~profile.slices_of(events.loc[events["name"].isin(PRODUCTS), "id"])
+        spelt_here = "softmax" in profile.text(place).lower() or ends[0] != ends[1]
+        if spelt_here:  # what is left at these statements is freeing the scores
+            for each in {profile.place(stack) for stack in ops["stack"]} - {None}:
+                slices = slices | (profile.slices_at(each) & (profile.slices["op"].to_numpy() == NONE))
+        shape = flat_shapes(softmax["shapes"])[0]
+        count = profile.count(pattern[1] for pattern in patterns)
+        message = f"Attention stores its {shape} scores and passes over them op by op, {how_often(profile, count)}. "
+        dropped = ops[ops["name"].isin(DROPOUTS)]
+        drops = (profile.under(dropped["id"]) & events["name"].isin(("aten::bernoulli_",))).any()
+        if drops and not profile.on_gpu:
+            continue  # torch has no fused kernel with dropout on the CPU, so nothing would be given back
+        if spelt_here:
+            message += "F.scaled_dot_product_attention does it in one kernel."
+        else:
+            message += (
+                f"It is in a library ({softmax['module'] or 'no module'}): ask that for its fused path, with "
+                'attn_implementation="sdpa" or need_weights=False.'
+            )
+        related = [*ends, *profile.callers(softmax["stack"])]
+        yield Claim(
+            slices,
+            spanning(profile, ends, place),
+            message,
+            related,
+            count,
+            rewrite="sdpa" if spelt_here else None,
+        )
+
+
+def _patterns(profile: Profile) -> Iterator[tuple[int, int, int]]:
+    """The ids of each product, softmax and product that pass one matrix of scores along."""
+    events = profile.events
+    fused = profile.under(events.loc[starts_with(events["name"], FUSED), "id"])
+    forward = (events["forward_op"] == NONE) & (events["step"] != NONE) & ~fused
+    rows = list(
+        events[forward & events["name"].isin((*PRODUCTS, *SOFTMAXES)) & (events["shapes"] != "")].itertuples()
+    )
+    factors = [flat_shapes(row.shapes)[PRODUCTS.get(row.name, slice(0, 1))] for row in rows]
+    for position, row in enumerate(rows):
+        if row.name not in SOFTMAXES:
+            continue
+        scores = prod(factors[position][0])
+        before, after = (
+            list(itertools.takewhile(lambda each: rows[each].name in PRODUCTS, near))
+            for near in (range(position - 1, -1, -1)[:REACH], range(position + 1, len(rows))[:REACH])
+        )
+        makers = [each for each in before if prod(factors[each][0][:-1]) * factors[each][1][-1] == scores]
+        users = [each for each in after if scores in map(prod, factors[each])]
+        if makers and users:
+            yield rows[makers[0]].id, row.id, rows[users[0]].id
+
+
+def _on_scores(profile: Profile, first: int, softmax: int, last: int) -> pd.DataFrame:
+    """The ops from the first product to the last that take or make the scores."""
+    events = profile.events
+    scores = prod(flat_shapes(events.at[softmax, "shapes"])[0])
+    ops = [events.at[each, "op"] for each in (first, last)]
+    if ops[0] == ops[1]:  # all inside one custom op
+        between, ops = events.loc[first:last], [first, last]
+    else:
+        between = profile.ops.loc[ops[0] : ops[1]]
+    takes = [scores in map(prod, flat_shapes(shapes)) for shapes in between["shapes"]]
+    return between[np.array(takes, bool) | between["id"].isin(ops)]
+
+
+RULE = Rule("manual-attention", "attention", find)

@@ -1,0 +1,175 @@
+"""Records a job: one launch where that is enough, and another where it missed what matters."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from flopsan.errors import FlopsanError
+from flopsan.runtime.job import Job
+from flopsan.runtime.journals import Journal
+from flopsan.runtime.launch import Launch, Progress
+from flopsan.runtime.probe import schedule, signals
+from flopsan.runtime.recording import Assembler, Recording, timed_steps
+
+# Fewer timed steps than this are no sample, and a job is then timed from its second step, or whole.
+FEWEST_STEPS = 3
+COMFORTABLE_STEPS = 20
+SLOW_STEPS_A_CAUSE = 2
+MOST_CAUSES = 3
+CAUSE_SHARE = 0.03  # of the timed steps; a smaller cost is not worth another launch
+
+
+class _Capture:
+    def __init__(self, job: Job, run: Path, progress: Progress) -> None:
+        self._job, self._run, self._progress = job, run, progress
+        self.assembler = Assembler()
+        self.startup_ns: int | None = None
+        self.ranks = 1
+
+    def launch(self, doing: str, **plan: Any) -> Journal:
+        with Launch(self._job, self._run, {"task": "profile", **plan}) as launch:
+            journal = launch.wait(self._progress, doing)
+            launch.keep_startup_files(journal)
+        if not journal.all("stacks"):
+            raise FlopsanError(
+                f"The job left through os._exit or exec after {len(journal.all('step'))} steps, before the "
+                "probe could save anything. Pass a smaller --steps, so that flopsan stops it first."
+            )
+        if self.startup_ns is None and journal.all("signal"):
+            self.startup_ns = journal.last("signal")["wall_ns"] - launch.started_wall_ns
+        self.ranks = max(1, len({each.rank for each in launch.journals.having("signal")}))
+        self.assembler.warnings += launch.warnings
+        return journal
+
+
+def capture(job: Job, run: Path, steps: int | None, skip: int, progress: Progress) -> Recording:
+    state = _Capture(job, run, progress)
+    assembler, warnings = state.assembler, state.assembler.warnings
+    timing = first = state.launch("Timing the job", steps=steps, skip=skip)
+    signal, count = _best_signal(first)
+    if job.marker and not count:
+        raise FlopsanError(f"The job never reached {job.marker.file}:{job.marker.line}, named by --step-at.")
+    if not first.last("end")["stopped"] and count > FEWEST_STEPS:
+        if count - skip < FEWEST_STEPS:
+            raise FlopsanError(f"The job ends after {count} steps, so --skip {skip} leaves too few to time.")
+        if list(signal) != first.last("signal").get("signal") or len(timed_steps(first)) < FEWEST_STEPS:
+            state.startup_ns = None
+            start = schedule.FIRST_TIMED_STEP if count > 2 * schedule.FIRST_TIMED_STEP else 1
+            timing = state.launch(
+                "Timing the job's steps", steps=steps, skip=skip, signal=signal, first=start
+            )
+    timed = timed_steps(timing)
+    whole = len(timed) < min(FEWEST_STEPS, steps or FEWEST_STEPS)
+    progress("Reading the trace")
+    assembler.add_timing(timing, whole)
+    if whole:
+        ended = (
+            f"ended after {count} step{'s' * (count != 1)}, too few to time" if count > 1 else "has no loop"
+        )
+        warnings.append(f"The job {ended}, so it is analyzed whole, start-up included.")
+        assembler.add_profile(state.launch("Profiling the whole job", whole=True))
+    else:
+        if len(timed) < (steps or COMFORTABLE_STEPS) and not timing.last("end")["stopped"]:
+            warnings.append(
+                f"The job ended after {count} steps, which left only {len(timed)} to time after warm-up. "
+                "A longer job gives steadier figures and shows periodic costs."
+            )
+        assembler.add_profile(timing)
+        if wanted := _steps_to_profile(timing, timed):
+            plan = {"windows": wanted, "signal": signal, "fx": not timing.all("fx")}
+            assembler.add_profile(state.launch("Profiling the steps that the first run missed", **plan))
+    if timing.last("signal").get("gave_up"):
+        warnings.append(
+            f"The job made an optimizer but had not stepped it after {signals.PATIENCE_WITH_OPTIMIZER_S:.0f} s, "
+            f"so these steps are its {signal[0]} calls. Name the step that you mean with --step-at."
+        )
+    if state.ranks > 1:
+        warnings.append(f"The job has {state.ranks} ranks; only rank {timing.rank} is analyzed.")
+    end = timing.last("end")
+    return assembler.recording(
+        signal=None if whole else signal,
+        signal_stack=assembler.stack_numbers(timing)[timing.last("signal").get("stack", -1)],
+        startup_ns=None if whole else state.startup_ns,
+        files=tuple(end["files"]),
+        machine=end["machine"],
+        ranks=state.ranks,
+    )
+
+
+def _best_signal(journal: Journal) -> tuple[tuple[str, int], int]:
+    """The signal that marks the steps, and how often it fired. With hindsight, if the job ran to its end."""
+    counts = {(kind, number): count for kind, number, count in journal.last("end")["signals"]}
+    followed = tuple(journal.last("signal").get("signal", ()))
+    if followed and (journal.last("end")["stopped"] or followed[0] in ("marker", "optimizer")):
+        return followed, counts[followed]
+
+    def merit(signal: tuple[str, int]) -> tuple[int, int, int]:
+        return min(counts[signal], 2 * FEWEST_STEPS), -signals.KINDS.index(signal[0]), counts[signal]
+
+    best = max(counts, key=merit, default=("module", 0))
+    return best, counts.get(best, 0)
+
+
+def _steps_to_profile(journal: Journal, timed: Mapping[int, int]) -> list[int]:
+    """The steps for a second launch to profile: none, if the first window stands for all that were timed.
+
+    The job is seeded, so a step that was slow once is slow again, whether or not it has a period.
+    """
+    numbers, durations = list(timed), list(timed.values())
+    slow = [numbers[position] for position in schedule.slow_steps(durations)]
+    profiled = [end - start for window in journal.all("window") for _, start, end in window["steps"]]
+    causes = _causes(journal, timed, slow)
+    seen = _slow_stacks(journal)
+    missed = [
+        step for stack, steps in causes.items() if stack not in seen for step in steps[:SLOW_STEPS_A_CAUSE]
+    ]
+    if len(profiled) >= 2 or (profiled and journal.last("end")["stopped"]):
+        return sorted(missed)
+    usual = [step for step in numbers if step not in slow]
+    middle = len(usual) // 2 if sum(durations) < 10e9 else 0  # the middle is more typical, but further off
+    count = schedule.window_steps([timed[step] for step in usual])
+    start = max(0, min(middle - count // 2, len(usual) - count))
+    return sorted({*usual[start : start + count], *missed})
+
+
+def _causes(journal: Journal, timed: Mapping[int, int], slow: list[int]) -> dict[int, list[int]]:
+    """The slow steps by the stack at which each lost most time. A busy machine slows every line alike."""
+    by_step: dict[int, Counter[int]] = {}
+    for entry in journal.last("timed")["steps"]:
+        for stack, phase, _, _, duration_ns in entry["samples"]:
+            if phase != "gc":
+                by_step.setdefault(entry["step"], Counter())[stack] += duration_ns
+    usual = [by_step.get(step, Counter()) for step in timed if step not in slow]
+    middle = median(timed.values())
+    causes: dict[int, list[int]] = {}
+    excess: Counter[int] = Counter()
+    for step in slow:
+        times = by_step.get(step, Counter())
+        over = {stack: ns - sum(each[stack] for each in usual) / len(usual) for stack, ns in times.items()}
+        stack = max(over, key=over.__getitem__, default=-1)
+        causes.setdefault(stack, []).append(step)
+        excess[stack] += int(timed[step] - middle)
+    worth = [stack for stack, ns in excess.most_common(MOST_CAUSES) if ns > CAUSE_SHARE * sum(timed.values())]
+    return {stack: causes[stack] for stack in worth}
+
+
+def _slow_stacks(journal: Journal) -> set[int]:
+    """The stacks that took much longer in one profiled step than in another."""
+    per_step: list[Counter[int]] = []
+    for window in journal.all("window"):
+        lines = window["lines"]
+        for _, start, end in window["steps"]:
+            per_step.append(times := Counter())
+            for moment, stack, following in zip(lines[::2], lines[1::2], lines[2::2], strict=False):
+                if moment < end and following > start:
+                    times[stack] += min(following, end) - max(moment, start)
+    if not per_step:
+        return set()
+    quickest = min(per_step, key=lambda times: times.total())
+    limit = schedule.SLOW_EXCESS * quickest.total()
+    slow = [times for times in per_step if times.total() - quickest.total() > limit]
+    return {stack for times in slow for stack, ns in times.items() if ns - quickest[stack] > limit / 10}

@@ -1,0 +1,133 @@
+"""A job: the user's command, the project that it belongs to, and the interpreter that runs it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from flopsan.errors import FlopsanError
+from flopsan.runtime.marker import Marker, find_marker
+
+ROOT_MARKS = ("flopsan.toml", ".git", "pyproject.toml", "setup.py")
+OLDEST_PYTHON = (3, 9)
+_HAS_TORCH = f"import sys, importlib.util as u; sys.exit(sys.version_info < {OLDEST_PYTHON} or not u.find_spec('torch'))"
+
+
+@dataclass(frozen=True)
+class Job:
+    argv: tuple[str, ...]
+    label: str  # the command as the user wrote it
+    cwd: Path
+    root: Path
+    first_on_path: Path | None = None  # so that a launcher's `python` is the right one
+    allow_write: tuple[Path, ...] = ()
+    timeout_s: float | None = None
+    marker: Marker | None = None
+
+    def with_arguments(self, arguments: str) -> Job:
+        try:
+            extra = shlex.split(arguments)
+        except ValueError as error:
+            raise FlopsanError(f"Cannot read the variant {arguments!r}: {error}.") from None
+        return replace(self, argv=(*self.argv, *extra), label=f"{self.label} {arguments}")
+
+
+def find_root(folder: Path) -> Path:
+    """The nearest folder at or above `folder` that is marked as a project, or else `folder`."""
+    for candidate in (folder, *folder.parents):
+        # People keep dotfiles in git, and stray files in /tmp; neither makes a project.
+        if candidate in (Path.home(), Path(tempfile.gettempdir()), Path(candidate.anchor)):
+            break
+        if any((candidate / mark).exists() for mark in ROOT_MARKS):
+            return candidate
+    return folder
+
+
+def resolve_job(
+    script: str | os.PathLike[str] | None,
+    arguments: Sequence[str],
+    *,
+    cwd: Path,
+    python: str | os.PathLike[str] | None = None,
+    allow_write: Sequence[str | os.PathLike[str]] = (),
+    timeout_s: float | None = None,
+    step_at: str | None = None,
+) -> Job:
+    """The job that runs `script` with `arguments`, or with no script, the command `arguments`."""
+    words = [*([os.fspath(script)] if script is not None else []), *arguments]
+    if not words:
+        raise FlopsanError("Name the job: a script, as in `train.py -- ARGS`, or a command after `--`.")
+    cwd = cwd.resolve()
+    interpreter = _interpreter(python, cwd)
+    runs_script = script is not None or words[0].endswith(".py")
+    argv = _script_command(words, interpreter, cwd) if runs_script else list(words)
+    first_on_path: Path | None = Path(interpreter).parent
+    if argv[0] != interpreter:
+        if python is None and _has_torch(shutil.which("python") or shutil.which("python3")):
+            first_on_path = None
+        elif python is not None and argv[0] in ("python", "python3"):
+            argv[0] = interpreter
+        path = os.pathsep.join(filter(None, [str(first_on_path or ""), os.environ.get("PATH")]))
+        if not shutil.which(str(cwd / argv[0]) if os.sep in argv[0] else argv[0], path=path):
+            raise FlopsanError(f"Cannot run {argv[0]}: there is no such program, or it is not executable.")
+    root = _root_of(words, cwd)
+    return Job(
+        argv=tuple(argv),
+        label=shlex.join(words),
+        cwd=cwd,
+        root=root,
+        first_on_path=first_on_path,
+        allow_write=tuple((cwd / Path(path).expanduser()).resolve() for path in allow_write),
+        timeout_s=timeout_s,
+        marker=find_marker(step_at, root, cwd) if step_at else None,
+    )
+
+
+def _script_command(words: list[str], interpreter: str, cwd: Path) -> list[str]:
+    script = cwd / words[0]
+    if not script.exists():
+        raise FlopsanError(f"There is no {words[0]}. To run a command, put it after `--`.")
+    if script.is_dir() or script.suffix in (".json", ".gz", ".sqlite", ".nsys-rep", ".ipynb"):
+        raise FlopsanError(f"{words[0]} is not a script. Name a Python file, or a command after `--`.")
+    return ["bash" if script.suffix in (".sh", ".bash") else interpreter, *words]
+
+
+def _interpreter(python: str | os.PathLike[str] | None, cwd: Path) -> str:
+    if python is None:
+        return sys.executable
+    name = os.fspath(python)
+    # Not resolved: a virtual environment's python is a link, and only works under its own name.
+    found = shutil.which(os.path.abspath(cwd / name) if os.sep in name else name)
+    if found is None:
+        raise FlopsanError(f"--python {name} is not a program.")
+    if not _has_torch(found):
+        oldest = ".".join(map(str, OLDEST_PYTHON))
+        raise FlopsanError(f"--python {name} must be Python {oldest} or later, with torch installed.")
+    return os.path.abspath(found)
+
+
+def _has_torch(python: str | None) -> bool:
+    if python is None:
+        return False
+    try:
+        check = subprocess.run([python, "-c", _HAS_TORCH], capture_output=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    return check.returncode == 0
+
+
+def _root_of(words: Sequence[str], cwd: Path) -> Path:
+    root = find_root(cwd)
+    for word in words:
+        if word.endswith((".py", ".sh")) and os.path.isfile(cwd / word):
+            script = (cwd / word).resolve()
+            inside = script.is_relative_to(root) and root not in (Path.home(), Path(root.anchor))
+            return root if inside else find_root(script.parent)
+    return root

@@ -1,0 +1,250 @@
+"""One launch of a job: in a fresh scratch folder, with the probe attached, under the supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import MappingProxyType
+
+from flopsan.errors import FlopsanError, JobError
+from flopsan.runtime import processes
+from flopsan.runtime.job import Job
+from flopsan.runtime.journals import Journal, Journals
+from flopsan.runtime.scratch import Scratch
+from flopsan.runtime.stage import stage_probe
+from flopsan.runtime.store import startup_folder
+
+Progress = Callable[[str], None]
+Edits = Mapping[str, bytes]
+NO_EDITS: Edits = MappingProxyType({})
+
+POLL_S = 0.1
+# With no --timeout, a job has hung when it makes no step for this long...
+STEP_TIMEOUT_S = 900.0
+# ...or sooner, when it also prints nothing and uses next to no processor time.
+SILENT_TIMEOUT_S = 60.0
+IDLE_CPU_SHARE = 0.1  # the probe's own ticks, and a library's polling threads, stay under this
+FX_TIMEOUT_S = 90.0
+LOG_LINES = 20
+
+
+def no_progress(message: str) -> None:
+    """A `Progress` that shows nothing."""
+
+
+class Launch:
+    """A context manager: on exit, no process of the job is left."""
+
+    def __init__(self, job: Job, run: Path, plan: Mapping[str, object], edits: Edits = NO_EDITS) -> None:
+        self.job, self._plan, self._edits = job, plan, dict(edits)
+        numbered = (run / "launches" / str(number) for number in itertools.count(1))
+        self._folder = next(folder for folder in numbered if not folder.exists())
+        self.records = self._folder / "records"
+        self.records.mkdir(parents=True)
+        self.log = self._folder / "job.log"
+        self.journals = Journals(self.records)
+        self.warnings: list[str] = []
+        self.started_wall_ns = 0
+        self.status: int | None = None
+        self._exit = contextlib.ExitStack()
+
+    def __enter__(self) -> Launch:
+        with self._exit as stack:
+            self._start()
+            self._exit = stack.pop_all()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._exit.close()
+        if isinstance(error, KeyboardInterrupt) and not error.args:
+            raise KeyboardInterrupt(f"Interrupted; the job has been stopped. {self._log_end()}") from None
+
+    def _start(self) -> None:
+        job = self.job
+        if job.marker is not None:
+            source = self._edits.get(job.marker.file, job.marker.source)
+            self._edits[job.marker.file] = job.marker.applied_to(source)
+        self.log.touch()
+        self._scratch = scratch = Scratch.create(
+            self._folder / "scratch",
+            job.root,
+            job.cwd,
+            edits=self._edits,
+            allow=(*job.allow_write, self.records, self.log),
+            kept=startup_folder(job),
+        )
+        self._exit.callback(scratch.close)
+        plan = {
+            **self._plan,
+            **({"signal": ["marker", 0]} if job.marker else {}),
+            "redirect": scratch.probe_plan(),
+            "roots": [str(scratch.mirror), str(job.root)],
+            "records": str(self.records),
+        }
+        environment = {"PYTHONHASHSEED": "0", "KINETO_LOG_LEVEL": "5", **os.environ, "PYTHONUNBUFFERED": "1"}
+        if job.first_on_path:
+            environment["PATH"] = os.pathsep.join(
+                [str(job.first_on_path), environment.get("PATH", os.defpath)]
+            )
+        order = {
+            "argv": scratch.command(job.argv),
+            "cwd": str(scratch.cwd),
+            "environment": stage_probe(self._folder / "probe", plan, scratch.environment(environment)),
+            "writable": scratch.writable,
+            "log": str(self.log),
+            "records": str(self.records),
+        }
+        self.started_wall_ns = time.time_ns()
+        self._supervisor = subprocess.Popen(
+            [sys.executable, "-I", "-S", str(Path(__file__).with_name("supervisor.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            bufsize=0,
+            start_new_session=True,
+        )
+        self._exit.callback(self._stop)
+        assert self._supervisor.stdin and self._supervisor.stdout and self._supervisor.stderr
+        self._supervisor.stdin.write(json.dumps(order).encode() + b"\n")
+        pid = self._supervisor.stdout.readline()
+        if not pid:
+            reason = self._supervisor.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise FlopsanError(f"Cannot start {job.argv[0]}: {reason}")
+        self._group = int(pid)
+        self._saw_life()
+
+    def _stop(self) -> None:
+        self._supervisor.communicate()
+
+    def pause(self) -> None:
+        """Freeze the job, loader workers and spinning thread pools included."""
+        with contextlib.suppress(OSError):
+            os.killpg(self._group, signal.SIGSTOP)
+
+    def resume(self) -> None:
+        with contextlib.suppress(OSError):
+            os.killpg(self._group, signal.SIGCONT)
+        self._saw_life()
+
+    def _saw_life(self) -> None:
+        self._last_step_s = self._last_life_s = time.monotonic()
+        self._life: tuple[int, float] | None = None
+
+    def wait(self, progress: Progress = no_progress, doing: str = "Running the job") -> Journal:
+        """Wait until the probe has what it came for, or the job ends. Returns the job's journal."""
+        while not self.is_over(POLL_S):
+            main = self.journals.main()
+            steps = len(main.all("step")) if main else 0
+            if main and main.all("capturing"):
+                progress("Capturing the FX graph")
+            else:
+                progress(f"{doing}: step {steps}" if steps else f"{doing}: starting up")
+        main = self.journals.main()
+        if refusal := self._scratch.refusal(self._read_log()):
+            self.warnings.append(refusal)
+        if main is None:
+            raise FlopsanError(
+                f"{self.job.label} ended without importing torch in a Python that flopsan can reach. Check "
+                f"the command, and that it neither clears PYTHONPATH nor passes -I or -E. {self._log_end()}"
+            )
+        return main
+
+    def keep_startup_files(self, journal: Journal) -> None:
+        if first_call_ns := journal.last("working").get("wall_ns"):
+            self._stop()
+            self._scratch.keep_startup_files(first_call_ns)
+
+    def is_over(self, wait_s: float) -> bool:
+        """Whether the job has ended or halted. Raises if it has crashed or hung."""
+        assert self._supervisor.stdout
+        if self.status is None and select.select([self._supervisor.stdout], [], [], wait_s)[0]:
+            self.status = int(self._supervisor.stdout.readline() or -signal.SIGKILL)
+        if self.journals.refresh():
+            self._saw_life()
+        for journal in self.journals.having("fault"):
+            fault = journal.last("fault")
+            (self._folder / "fault.txt").write_text(fault["traceback"], encoding="utf-8")
+            raise FlopsanError(f"The probe failed: {fault['message']}. See {self._folder / 'fault.txt'}.")
+        halted = self.journals.having("halt")
+        stepping = [each for each in self.journals.having("signal") if not each.all("end") or each in halted]
+        if halted and all(each.all("halt") for each in stepping) and len(halted) >= self._ranks():
+            return True
+        main = self.journals.main()
+        if main and main.all("capturing") and not main.all("closed"):
+            # The measurements are in. A model that kills or stalls the FX capture costs only its graph.
+            if self.status is not None or time.monotonic() - self._last_step_s > FX_TIMEOUT_S:
+                self.warnings.append("FX capture did not finish, so the graph has only the ops that ran.")
+                return True
+            return False
+        if self.status is None:
+            self._check_hang()
+            return False
+        if self.status or (main and main.all("crash")):
+            raise self._failure(f"failed {_ending(self.status)}".strip())
+        return True
+
+    def _ranks(self) -> int:
+        """How many ranks this machine runs."""
+        return max(each.last("process").get("local_ranks", 1) for each in self.journals.having("halt"))
+
+    def _check_hang(self) -> None:
+        now = time.monotonic()
+        if now - self._last_step_s > (self.job.timeout_s or STEP_TIMEOUT_S):
+            self._hung(f"made no step for {now - self._last_step_s:.0f} s")
+        if self.job.timeout_s is None and now - self._last_life_s > SILENT_TIMEOUT_S / 2:
+            pids = processes.descendants(self._supervisor.pid)
+            life = (self.log.stat().st_size, processes.cpu_seconds(pids))
+            if self._life and pids and life[0] == self._life[0]:
+                if abs(life[1] - self._life[1]) < IDLE_CPU_SHARE * (now - self._last_life_s):
+                    self._hung(f"did nothing for {now - self._last_step_s:.0f} s")
+            self._life, self._last_life_s = life, now
+
+    def _hung(self, symptom: str) -> None:
+        alive = processes.descendants(self._supervisor.pid)
+        main = self.journals.main()
+        if main and main.pid in alive:
+            with contextlib.suppress(OSError):
+                os.kill(main.pid, signal.SIGURG)  # the probe answers with the stack, in the log
+            time.sleep(0.3)
+        advice = "If it is only slow, pass a longer --timeout"
+        if not (main and main.all("step")):
+            advice += "; if it loops, name its step with --step-at FILE:LINE"
+        raise self._failure(f"{symptom} and was stopped. {advice}")
+
+    def _failure(self, what: str) -> JobError:
+        main = self.journals.main()
+        steps = len(main.all("step")) if main else 0
+        when = f"After {steps} step{'s' * (steps != 1)}, the job" if steps else "The job"
+        refusal = self._scratch.refusal(self._read_log())
+        return JobError(" ".join(filter(None, [f"{when} {what}.", refusal, self._log_end()])))
+
+    def _read_log(self) -> str:
+        with self.log.open("rb") as log:
+            log.seek(max(0, self.log.stat().st_size - (1 << 20)))
+            return log.read().decode(errors="replace")
+
+    def _log_end(self) -> str:
+        text = self._read_log().replace(str(self._scratch.mirror), str(self.job.root))
+        text = re.sub(r'  File "[^"\n]*/_flopsan_probe/[^\n]*\n(    [^\n]*\n)*', "", text)
+        # A progress bar redraws its line after each carriage return.
+        lines = [line.rstrip("\r").rpartition("\r")[2][:300] for line in text.rstrip().split("\n")]
+        if not any(lines):
+            return "It printed nothing."
+        return f"The end of its log, {self.log}:\n" + "\n".join(f"  | {line}" for line in lines[-LOG_LINES:])
+
+
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"with exit status {status}" if status else ""
+    hint = " (out of memory?)" if -status == signal.SIGKILL else ""
+    return f"on signal {-status}, {signal.strsignal(-status)}{hint}"

@@ -1,0 +1,237 @@
+"""Follows one process of the job: finds its steps, hands them to the task, and halts it when done."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import contextlib
+import faulthandler
+import os
+import re
+import resource
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+import torch
+
+from . import private, seeds
+from .hooks import Call, Hooks, Scaled
+from .imports import after_import
+from .journal import Journal
+from .lines import Coverage
+from .models import Models
+from .profiling import Profiling
+from .project import Project
+from .sampler import Ticker
+from .signals import Signal, StepFinder
+from .sketching import Sketching
+from .task import Process, Task
+from .timing import Timing
+
+TASKS: dict[str, type[Task]] = {"profile": Profiling, "parity": Sketching, "time": Timing}
+STACK_SIGNAL = signal.SIGURG  # ignored by default, so it is harmless to a process with no probe
+_TRAINING_CODE = re.compile(rb"\.backward\(|\.fit\(|Trainer\(")
+
+
+class Follower:
+    def __init__(self, plan: dict[str, Any], project: Project, coverage: Coverage) -> None:
+        self._plan, self._project, self._coverage = plan, project, coverage
+        self._hooks = Hooks(self)
+        self._ticker = Ticker()
+        self._trains: bool | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        pinned = self._plan.get("signal")
+        self._finder = StepFinder((pinned[0], pinned[1]) if pinned else None, self._has_training_code)
+        self._journal = Journal(self._plan["records"])
+        self._models = Models()
+        self._task = TASKS[self._plan["task"]](
+            Process(
+                self._plan,
+                self._project,
+                self._coverage,
+                self._journal,
+                self._hooks,
+                self._models,
+                self._ticker,
+                self._finder,
+            )
+        )
+        self._announced: Signal | None = None
+        self._working = self._finished = False
+        self._began_ns = self._step_began_ns = time.perf_counter_ns()
+
+    def begin(self) -> None:
+        seeds.seed_torch(torch)
+        self._hooks.install()
+        after_import("torch._dynamo", private.hide_from_dynamo)
+        builtins.__dict__["__flopsan_step__"] = lambda: self._fire("marker", None)
+        with contextlib.suppress(RuntimeError, ValueError, OSError):
+            faulthandler.register(STACK_SIGNAL, all_threads=False)
+        atexit.register(self._at_exit)
+        os.register_at_fork(after_in_child=self._after_fork)
+        self._journal.write("process", rank=_number("RANK", 0), local_ranks=_number("LOCAL_WORLD_SIZE", 1))
+        self._task.begin()
+
+    def _after_fork(self) -> None:
+        """A child may be a loader's worker, or the process that does the training."""
+        self._ticker.stop()
+        if not self._coverage.lines:
+            sys.settrace(None)
+        self._hooks.phase_marks = self._hooks.module_marks = None
+        self._hooks.phases.clear()
+        stepping = self._announced is not None
+        self._reset()
+        self._hooks.thread = None if stepping else threading.get_ident()
+        self._finished = stepping
+
+    def _has_training_code(self) -> bool:
+        if self._trains is None:
+            self._trains = False
+            for name in self._project.loaded_files():
+                with contextlib.suppress(OSError), open(name, "rb") as file:
+                    self._trains = self._trains or bool(_TRAINING_CODE.search(file.read()))
+        return self._trains
+
+    def setting(self, name: str, subject: Any) -> None:
+        if name == "optimizer":
+            self._finder.optimizer_exists = True
+        with self._guarded():
+            self._task.setting(name, subject)
+
+    def enter(self, phase: str, subject: Any, call: Call) -> Call:
+        if phase in self._hooks.phases and phase != "optimizer":
+            return call
+        if not self._working and phase in ("forward", "backward", "optimizer"):
+            self._working = True
+            self._journal.write("working", wall_ns=time.time_ns())
+        if phase == "forward" and self._models.note(subject)[0]:
+            self._fire("module", subject)
+        elif phase == "loader":
+            self._finder.loader_is_open = False
+        with self._guarded():
+            return self._task.enter(phase, subject, call)
+
+    def leave(self, phase: str, subject: Any, result: Any) -> None:
+        nested = phase in self._hooks.phases
+        if nested and phase != "optimizer":
+            return
+        with self._guarded():
+            self._task.leave(phase, subject, result)
+        if nested:
+            return
+        if phase == "optimizer":
+            self._fire(phase, subject.optimizer if isinstance(subject, Scaled) else subject)
+        elif phase == "backward" and "forward" not in self._hooks.phases:
+            self._fire(phase, None)
+        elif phase == "loader" and not isinstance(subject, str):
+            self._finder.loader_is_open = True
+            self._fire(phase, subject)
+
+    def _fire(self, kind: str, subject: Any) -> None:
+        ended_ns = time.perf_counter_ns()
+        if self._finished or not self._finder.fire(kind, id(subject), ended_ns / 1e9):
+            return
+        if torch.utils.data.get_worker_info() is not None:
+            self._hooks.thread, self._finished = None, True
+            return
+        followed = self._finder.followed
+        assert followed is not None
+        with self._guarded():
+            if followed != self._announced:
+                self._announce(followed)
+            step, duration_ns = self._finder.counts[followed] - 1, ended_ns - self._step_began_ns
+            self._journal.write("step", step=step, duration_ns=duration_ns)
+            if self._task.step_ended(step, duration_ns):
+                self._finish(ended_ns, stopped=True)
+                self._halt()
+        self._ticker.skip()
+        self._step_began_ns = time.perf_counter_ns()
+
+    def _announce(self, followed: Signal) -> None:
+        self._announced = followed
+        self._task.restart()
+        ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+        self._journal.write(
+            "signal",
+            signal=followed,
+            stack=self._project.stack(),
+            wall_ns=time.time_ns(),
+            rank=torch.distributed.get_rank() if ranks else 0,
+            gave_up=self._finder.gave_up,
+        )
+
+    @contextlib.contextmanager
+    def _guarded(self) -> Iterator[None]:
+        """The probe's faults end the launch as its own. Raised, they would look like the job's."""
+        try:
+            yield
+        except Exception as error:
+            self._journal.write("fault", message=f"{error}", traceback=traceback.format_exc())
+            self._halt()
+
+    def _at_exit(self) -> None:
+        ended_ns = time.perf_counter_ns()
+        self._ticker.stop()
+        if getattr(sys, "last_value", None) is not None:
+            self._journal.write("crash", error=repr(sys.last_value))
+        elif not self._finished:
+            with self._guarded():
+                self._finish(ended_ns, stopped=False)
+
+    def _finish(self, ended_ns: int, stopped: bool) -> None:
+        self._finished, self._hooks.thread = True, None
+        self._ticker.stop()
+        self._journal.write(
+            "end",
+            stopped=stopped,
+            duration_ns=ended_ns - self._began_ns,
+            signals=[[*each, count] for each, count in self._finder.counts.items()],
+            files=sorted({self._project[name] or "" for name in self._project.loaded_files()}),
+            machine=_machine(),
+        )
+        self._task.finish(ended_ns)
+        self._journal.write("closed")
+
+    def _halt(self) -> NoReturn:
+        """Wait to be ended with the rest of the job.
+
+        Raising would run the job's `finally` blocks or be swallowed by a bare `except`, and exiting
+        would let a launcher go on to its next command.
+        """
+        self._ticker.stop()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        with contextlib.suppress(ValueError):
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._journal.write("halt")
+        while True:
+            with contextlib.suppress(BaseException):
+                time.sleep(60)
+
+
+def _number(variable: str, default: int) -> int:
+    value = os.environ.get(variable, "")
+    return int(value) if value.isdecimal() else default
+
+
+def _machine() -> dict[str, Any]:
+    on_gpu = torch.cuda.is_initialized()
+    usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {
+        "python": sys.version.split()[0],
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "gpu": torch.cuda.get_device_name() if on_gpu else None,
+        "threads": torch.get_num_threads(),
+        "host_bytes": usage if sys.platform == "darwin" else usage * 1024,
+        "device_bytes": torch.cuda.max_memory_reserved() if on_gpu else 0,
+        "device_capacity_bytes": torch.cuda.mem_get_info()[1] if on_gpu else 0,
+    }

@@ -1,0 +1,58 @@
+"""Every private torch name that the probe uses, each with what happens where it is missing."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+
+
+def profiler_range(name: str) -> Any:
+    """A named range in the trace. The public kind is ten times wider, so it fixes a moment less exactly."""
+    fast = getattr(getattr(torch._C, "_profiler", None), "_RecordFunctionFast", None)
+    return (fast or torch.profiler.record_function)(name)
+
+
+def loader_iterator_class() -> Any:
+    """The base of DataLoader's iterators. Without it, loaders are not a step signal."""
+    return getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
+
+
+def dataset_of(iterator: Any) -> Any:
+    return getattr(iterator, "_dataset", iterator)
+
+
+def uncompiled(module: Any) -> Any:
+    """The module inside torch.compile's wrapper."""
+    return module._modules.get("_orig_mod", module)
+
+
+def is_profiling() -> bool:
+    return bool(getattr(torch.autograd, "_profiler_enabled", bool)())
+
+
+def hide_from_dynamo(dynamo: Any) -> None:
+    """Keep torch.compile from compiling the probe's own frames. Without it, it tries and gives up."""
+    skip = getattr(getattr(dynamo, "eval_frame", None), "skip_code", None)
+    if skip is None:
+        return
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{__package__}."):
+            for code in _code_in(vars(module), name):
+                with contextlib.suppress(Exception):
+                    skip(code)
+
+
+def _code_in(namespace: Any, module: str) -> Iterator[CodeType]:
+    for value in list(namespace.values()):
+        if isinstance(value, type) and value.__module__ == module:
+            yield from _code_in(vars(value), module)
+        elif isinstance(value, FunctionType) and value.__module__ == module:
+            pending = [value.__code__]
+            while pending:
+                yield (code := pending.pop())
+                pending.extend(each for each in code.co_consts if isinstance(each, CodeType))

@@ -1,0 +1,68 @@
+"""Tells the project's code from libraries', and numbers the call stacks seen in it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from types import CodeType, FrameType
+
+PROBE_FOLDER = os.path.dirname(__file__)
+_INSTALLED = frozenset({"site-packages", "dist-packages", ".flopsan"})
+
+
+class Project(dict[str, "str | None"]):
+    """Maps a code object's file name to its path in the project, or to None for a library's.
+
+    A dict, because the line tracer looks up every call that the job makes.
+    """
+
+    def __init__(self, roots: Sequence[str]) -> None:
+        self._roots = [os.path.join(root, "") for root in roots]
+        self._standard_library = os.path.join(os.path.dirname(os.__file__), "")
+        self._numbers: dict[tuple[int, CodeType, str, int], int] = {}
+        self.stacks: list[tuple[int, str, int, str]] = []  # caller's number or -1, file, line, function
+
+    def __missing__(self, filename: str) -> str | None:
+        self[filename] = relative = self._relative(filename)
+        return relative
+
+    def _relative(self, filename: str) -> str | None:
+        path = os.path.abspath(filename)
+        if filename.startswith("<") or path.startswith((PROBE_FOLDER, self._standard_library)):
+            return None
+        for root in self._roots:
+            if path.startswith(root):
+                parts = path[len(root) :].split(os.sep)
+                return None if _INSTALLED.intersection(parts) else "/".join(parts)
+        return None
+
+    def number(self, caller: int, code: CodeType, line: int) -> int:
+        """The number of the stack that has `line` of `code` on top of the stack `caller`."""
+        key = (caller, code, code.co_filename, line)
+        number = self._numbers.get(key)
+        if number is None:
+            number = self._numbers[key] = len(self.stacks)
+            self.stacks.append((caller, self[code.co_filename] or "", line, code.co_name))
+        return number
+
+    def frames(self, frame: FrameType | None) -> list[FrameType]:
+        """The project's frames at and above `frame`, outermost first."""
+        frames = []
+        while frame is not None:
+            if self[frame.f_code.co_filename] is not None:
+                frames.append(frame)
+            frame = frame.f_back
+        return frames[::-1]
+
+    def stack(self, frame: FrameType | None = None) -> int:
+        """The number of the stack at `frame` (by default, here), or -1 if no project code is on it."""
+        number = -1
+        for each in self.frames(frame or sys._getframe()):
+            number = self.number(number, each.f_code, each.f_lineno or each.f_code.co_firstlineno)
+        return number
+
+    def loaded_files(self) -> list[str]:
+        """The file names of the project's modules that have been imported."""
+        names = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
+        return [name for name in names if isinstance(name, str) and self[name] and os.path.isfile(name)]

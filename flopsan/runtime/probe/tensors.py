@@ -1,0 +1,43 @@
+"""Finds the tensors in whatever a job passes around."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+DEEPEST = 6
+
+
+def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    """Each tensor in nested containers, with its path."""
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif depth < DEEPEST:
+        for key, item in _items(value):
+            yield from tensors_in(item, f"{path}[{key}]", depth + 1)
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, (list, tuple)):
+        return list(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
+    return []
+
+
+def batch_size(value: Any, axis: int = 0) -> int:
+    for _, tensor in tensors_in(value):
+        if not tensor.is_nested and tensor.dim() > 0:
+            return int(tensor.shape[min(axis, tensor.dim() - 1)])
+    return 0
+
+
+def synchronize() -> None:
+    """Wait for the GPU, if the job uses one."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()

@@ -1,0 +1,87 @@
+"""One profiled window: a torch.profiler trace, and the lines, phases and modules that ran during it."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from . import private
+from .lines import LineTracer
+from .models import describe
+from .task import Process
+
+ANCHOR = "flopsan.anchor"
+# The first range after a long op runs on cold caches; flopsan keeps the narrowest of these.
+ANCHORS_AT_A_TIME = 4
+
+
+class Window:
+    def __init__(self, process: Process, number: int) -> None:
+        if private.is_profiling():
+            raise RuntimeError("the job runs torch.profiler itself, and only one can run: switch its own off")
+        self._process = process
+        self._trace = process.journal.path(f".{number}.trace.json")
+        self._anchors: list[list[int]] = []
+        self._steps: list[tuple[int, int, int]] = []
+        self.tracer = LineTracer(process.project)
+        on_gpu = torch.cuda.is_initialized() or (process.plan.get("whole") and torch.cuda.is_available())
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if on_gpu:
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
+        self._profiler = torch.profiler.profile(
+            activities=activities, record_shapes=True, profile_memory=bool(on_gpu)
+        )
+        self._profiler.start()
+        hooks = process.hooks
+        hooks.module_marks = []
+        hooks.phase_marks = [each for phase in hooks.phases for each in (time.perf_counter_ns(), phase)]
+        self._anchor()
+        process.ticker.on_tick = self.tracer.on_tick
+        self.tracer.start()
+        self._step_began_ns = time.perf_counter_ns()
+
+    def _anchor(self) -> None:
+        """Read our clock inside profiler ranges, which ties the two clocks together."""
+        moments = []
+        for _ in range(ANCHORS_AT_A_TIME):
+            with private.profiler_range(ANCHOR):
+                moments.append(time.perf_counter_ns())
+        self._anchors.append(moments)
+
+    def step_ended(self, step: int, duration_ns: int | None, keep: bool = True) -> None:
+        now_ns = time.perf_counter_ns()
+        if keep:
+            start_ns = self._step_began_ns
+            self._steps.append((step, start_ns, now_ns if duration_ns is None else start_ns + duration_ns))
+        self._anchor()
+        self._step_began_ns = time.perf_counter_ns()
+
+    def close(self) -> None:
+        process = self._process
+        process.ticker.on_tick = None
+        hooks = process.hooks
+        phases, modules = hooks.phase_marks or [], hooks.module_marks or []
+        hooks.phase_marks = hooks.module_marks = None
+        lines = self.tracer.stop()
+        self._profiler.stop()
+        self._profiler.export_chrome_trace(self._trace)
+        names = process.models.names()
+        described: dict[str, Any] = {}
+        for name, module in names.values():
+            described[name] = describe(name, private.uncompiled(module), process.project)
+        for position in range(1, len(modules), 2):
+            if (module := modules[position]) is not None:
+                modules[position] = names.get(id(module), (type(module).__name__,))[0]
+        process.journal.write(
+            "window",
+            trace=self._trace,
+            anchors=self._anchors,
+            steps=self._steps,
+            lines=lines,
+            hits=list(self.tracer.hits.items()),
+            phases=phases,
+            modules=modules,
+            models=list(described.values()),
+        )

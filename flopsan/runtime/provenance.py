@@ -1,0 +1,65 @@
+"""What a run was made from: the commit, the edits on top of it, the command, versions and hardware."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import flopsan
+from flopsan.runtime.job import Job
+
+
+def provenance(job: Job, machine: Mapping[str, Any]) -> dict[str, Any]:
+    commit = _git(job.root, "rev-parse", "--verify", "HEAD")
+    return {
+        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "command": list(job.argv),
+        "cwd": str(job.cwd),
+        "root": str(job.root),
+        "commit": commit.decode().strip() or None,
+        "versions": {"flopsan": flopsan.__version__, **{key: machine.get(key) for key in _VERSIONS}},
+        "hardware": {
+            "system": platform.platform(),
+            "cpu": _cpu_name(),
+            "cores": usable_cores(),
+            "threads": machine.get("threads"),
+            "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            "gpu": machine.get("gpu"),
+            "gpu_memory_bytes": machine.get("device_capacity_bytes") or None,
+        },
+    }
+
+
+_VERSIONS = ("python", "torch", "cuda")
+
+
+def dirty_diff(root: Path) -> bytes:
+    """The tracked files' changes since the commit. Empty with no git, or no changes."""
+    # The plumbing command, because `git diff` may rewrite the user's index.
+    return _git(root, "diff-index", "--patch", "--no-ext-diff", "--relative", "HEAD")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _git(root: Path, *arguments: str) -> bytes:
+    try:
+        done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, timeout=60, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return b""
+    return done.stdout if done.returncode == 0 else b""
+
+
+def _cpu_name() -> str:
+    with contextlib.suppress(OSError):
+        if name := re.search(r"^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return name[1]
+    return platform.processor() or platform.machine()

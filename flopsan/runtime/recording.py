@@ -1,0 +1,228 @@
+"""What was recorded of a job, as tables, and how the probe's journals become them."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from flopsan.runtime.chrome import read_trace
+from flopsan.runtime.journals import Entry, Journal
+from flopsan.runtime.probe import schedule
+from flopsan.runtime.schema import EVENTS, NONE, SAMPLES, STACKS, STEPS, table
+
+ANCHOR = "flopsan.anchor"
+
+
+@dataclass(frozen=True)
+class Setting:
+    """An optimizer, a loader or a debug mode, and the stack at which the job made it."""
+
+    name: str
+    stack: int
+    used_at: tuple[int, ...] = ()
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Module:
+    name: str
+    kind: str
+    parameters: int
+    file: str | None  # of its `forward`, where that is the project's
+    line: int | None
+
+
+@dataclass(frozen=True)
+class FxOp:
+    name: str
+    module: str
+    file: str | None
+    line: int | None
+    library: str | None
+    inputs: Sequence[int]  # positions among the graph's ops
+    input_shapes: Sequence[Sequence[int | None]]
+    shapes: Sequence[Sequence[int | None]]
+    dtype: str
+    constant: bool  # depends on no input and no parameter
+
+
+@dataclass(frozen=True)
+class FxGraph:
+    model: str
+    stack: int  # where the job called the model
+    method: str | None
+    ops: tuple[FxOp, ...]
+
+
+@dataclass(frozen=True)
+class Recording:
+    events: pd.DataFrame
+    steps: pd.DataFrame
+    stacks: pd.DataFrame = field(default_factory=lambda: table(STACKS, []))
+    samples: pd.DataFrame = field(default_factory=lambda: table(SAMPLES, []))
+    signal: tuple[str, int] | None = None  # None: the job has no steps, and is taken whole
+    signal_stack: int = NONE
+    startup_ns: int | None = None
+    settings: tuple[Setting, ...] = ()
+    modules: tuple[Module, ...] = ()
+    fx: tuple[FxGraph, ...] = ()
+    files: tuple[str, ...] = ()
+    machine: Mapping[str, Any] = field(default_factory=dict)
+    ranks: int = 1
+    warnings: tuple[str, ...] = ()
+
+
+def timed_steps(journal: Journal) -> dict[int, int]:
+    """The duration of each step that counts, after warm-up."""
+    timed = journal.last("timed")
+    durations = timed.get("durations", [])
+    warm_up = schedule.warm_up_steps(durations)
+    # The GPU's queue drained after the last step, but all of them had filled it.
+    drain_ns = timed.get("drain_ns", 0) // max(1, len(durations) - warm_up)
+    return {timed["first"] + at: each + drain_ns for at, each in enumerate(durations) if at >= warm_up}
+
+
+class Assembler:
+    """Gathers the journals of a job's launches. Each has its own stack numbers; the tables have one set."""
+
+    def __init__(self) -> None:
+        self._stacks: dict[tuple[int, str, int, str], int] = {}
+        self._hits: Counter[int] = Counter()
+        self._events: list[pd.DataFrame] = []
+        self._steps: list[tuple[Any, ...]] = []
+        self._samples: list[tuple[Any, ...]] = []
+        self._settings: dict[tuple[str, int], Setting] = {}
+        self._modules: dict[str, Module] = {}
+        self._fx: dict[str, FxGraph] = {}
+        self.warnings: list[str] = []
+
+    def stack_numbers(self, journal: Journal) -> dict[int, int]:
+        numbers = {NONE: NONE}
+        for own, (caller, *frame) in enumerate(journal.last("stacks").get("stacks", ())):
+            numbers[own] = self._stacks.setdefault((numbers[caller], *frame), len(self._stacks))
+        return numbers
+
+    def add_timing(self, journal: Journal, whole: bool) -> None:
+        numbers, rank = self.stack_numbers(journal), journal.rank
+        timed = {0: journal.last("end")["duration_ns"]} if whole else timed_steps(journal)
+        durations = {entry["step"]: entry["duration_ns"] for entry in journal.all("step")}
+        for entry in journal.last("timed").get("steps", ()):
+            step = 0 if whole else entry["step"]
+            if step == NONE:  # outside the steps
+                continue
+            if not whole:
+                role = "timed" if step in timed else "warm-up"
+                self._steps.append(
+                    (
+                        rank,
+                        step,
+                        role,
+                        NONE,
+                        timed.get(step, durations.get(step, 0)),
+                        entry["batch"],
+                        json.dumps(entry["shapes"]),
+                    )
+                )
+            for stack, phase, callee, leaf, duration_ns in entry["samples"]:
+                self._samples.append((rank, step, numbers[stack], phase, callee, leaf, duration_ns, 0))
+            for stack, calls in entry["collections"]:
+                self._samples.append((rank, step, numbers[stack], "collector", "", "", 0, calls))
+        if whole:
+            self._steps.append((rank, 0, "timed", NONE, timed[0], 0, ""))
+
+    def add_profile(self, journal: Journal) -> None:
+        numbers = self.stack_numbers(journal)
+        for window in journal.all("window"):
+            self._add_window(window, numbers, journal)
+        for entry in journal.last("settings").get("settings", ()):
+            facts = {key: value for key, value in entry.items() if key not in ("name", "stack", "used_at")}
+            used_at = tuple(numbers[each] for each in entry.get("used_at", ()))
+            setting = Setting(entry["name"], numbers[entry["stack"]], used_at, facts)
+            self._settings.setdefault((setting.name, setting.stack), setting)
+        for entry in journal.all("fx"):
+            ops = tuple(FxOp(**node) for node in entry["nodes"])
+            self._fx.setdefault(
+                entry["name"], FxGraph(entry["name"], numbers[entry["stack"]], entry["method"], ops)
+            )
+            if entry["error"]:
+                result = "it is in pieces" if ops else "it has only the ops that ran"
+                self.warnings.append(
+                    f"FX could not capture {entry['name']} whole, so {result} ({entry['error']})."
+                )
+
+    def _add_window(self, window: Entry, numbers: Mapping[int, int], journal: Journal) -> None:
+        trace = Path(window["trace"])
+        events = read_trace(trace)
+        trace.unlink()
+        anchors = events[events["name"] == ANCHOR].sort_values("start_ns")
+        if not window["steps"] or len(anchors) != sum(map(len, window["anchors"])):
+            return
+        clock = _Clock(window["anchors"], anchors)
+        thread = int(anchors["thread"].iloc[0])
+        rows = []
+        moments, stacks = clock(window["lines"][::2]), window["lines"][1::2]
+        for start, end, stack in zip(moments, moments[1:], stacks, strict=False):
+            if stack != NONE:
+                rows.append(("line", "", start, end - start, thread, numbers[stack]))
+        for kind, marks in (("phase", window["phases"]), ("module", window["modules"])):
+            for name, start, end in _ranges(clock(marks[::2]), marks[1::2], moments[-1]):
+                rows.append((kind, name, start, end - start, thread, NONE))
+        ours = table(EVENTS, rows, ("kind", "name", "start_ns", "duration_ns", "thread", "stack"))
+        self._events.append(pd.concat([events.drop(anchors.index), ours]).assign(rank=journal.rank))
+        for step, *edges in window["steps"]:
+            start, end = clock(edges)
+            self._steps.append((journal.rank, step, "profiled", start, end - start, 0, ""))
+        for stack, hits in window["hits"]:
+            self._hits[numbers[stack]] += hits
+        self._modules.update({entry["name"]: Module(**entry) for entry in window["models"]})
+
+    def recording(self, **facts: Any) -> Recording:
+        events = pd.concat(self._events, ignore_index=True) if self._events else table(EVENTS, [])
+        return Recording(
+            events=events,
+            steps=table(STEPS, self._steps),
+            stacks=table(
+                STACKS, [(number, *frame, self._hits[number]) for frame, number in self._stacks.items()]
+            ),
+            samples=table(SAMPLES, self._samples),
+            settings=tuple(self._settings.values()),
+            modules=tuple(self._modules.values()),
+            fx=tuple(self._fx.values()),
+            warnings=tuple(dict.fromkeys(self.warnings)),
+            **facts,
+        )
+
+
+class _Clock:
+    """Turns the probe's times into the trace's, by the ranges inside which the probe read its clock."""
+
+    def __init__(self, groups: Sequence[Sequence[int]], anchors: pd.DataFrame) -> None:
+        widths = anchors["duration_ns"].to_numpy().reshape(len(groups), -1)
+        middles = anchors["start_ns"].to_numpy().reshape(len(groups), -1) + widths // 2
+        narrowest = (np.arange(len(groups)), widths.argmin(axis=1))
+        self._ours = np.array(groups, dtype=np.int64)[narrowest]
+        offsets = middles[narrowest] - self._ours
+        self._offset, self._drift = int(offsets[0]), offsets - offsets[0]
+
+    def __call__(self, moments: Sequence[int]) -> list[int]:
+        ours = np.array(moments, dtype=np.int64)
+        drift = np.interp(ours - self._ours[0], self._ours - self._ours[0], self._drift)
+        return (ours + self._offset + drift.round().astype(np.int64)).tolist()  # type: ignore[no-any-return]
+
+
+def _ranges(moments: Sequence[int], names: Sequence[str | None], end: int) -> list[tuple[str, int, int]]:
+    """Pair entries (a name) with exits (None). A range may have begun or ended outside the window."""
+    ranges, entered = [], []
+    for moment, name in zip(moments, names, strict=True):
+        if name is not None:
+            entered.append((name, moment))
+        elif entered:
+            ranges.append((*entered.pop(), moment))
+    return ranges + [(*each, max(end, each[1])) for each in entered]

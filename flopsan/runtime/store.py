@@ -1,0 +1,98 @@
+"""The folder `.flopsan`: one folder a run, with its tables as Parquet and its documents as JSON."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from flopsan.errors import FlopsanError
+from flopsan.runtime.job import Job, find_root
+from flopsan.runtime.recording import Recording
+from flopsan.runtime.schema import SCHEMA_VERSION, TABLES
+
+FOLDER = ".flopsan"
+
+
+def store_folder(root: Path) -> Path:
+    folder = root / FOLDER
+    try:
+        (folder / "runs").mkdir(parents=True, exist_ok=True)
+        if not (folder / ".gitignore").exists():
+            (folder / ".gitignore").write_text("*\n")
+    except OSError as error:
+        raise FlopsanError(f"Cannot keep runs in {folder}: {error.strerror}.") from None
+    return folder
+
+
+def startup_folder(job: Job) -> Path:
+    """Where this command's downloads and caches from before its first step are kept between launches."""
+    digest = hashlib.sha256(repr((job.argv, str(job.cwd))).encode(errors="replace")).hexdigest()[:16]
+    return store_folder(job.root) / "startup" / digest
+
+
+def new_run(root: Path) -> Path:
+    stamp = datetime.now(timezone.utc).strftime("%Y%m%d-%H%M%S")
+    for number in itertools.count(1):
+        run = store_folder(root) / "runs" / (stamp if number == 1 else f"{stamp}-{number}")
+        try:
+            run.mkdir()
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise FlopsanError(f"Cannot keep runs in {run.parent}: {error.strerror}.") from None
+        return run
+    raise AssertionError
+
+
+def find_run(name: str | None, cwd: Path) -> Path:
+    """The run with this name or at this path; with no name, the project's latest finished run."""
+    cwd = cwd.resolve()
+    if name is not None and (cwd / name / "run.json").is_file():
+        return cwd / name
+    root = find_root(cwd)
+    folder = next((each for each in (cwd, *cwd.parents) if (each / FOLDER).is_dir() or each == root), root)
+    runs = sorted(path.parent for path in (folder / FOLDER / "runs").glob("*/run.json"))
+    if not runs:
+        raise FlopsanError(f"There is no finished run in {folder / FOLDER}. Run `flopsan analyze` first.")
+    named = [run for run in runs if name in (None, run.name)]
+    if not named:
+        raise FlopsanError(f"There is no run {name} in {folder / FOLDER}; the latest is {runs[-1].name}.")
+    return named[-1]
+
+
+def write_tables(run: Path, recording: Recording) -> None:
+    for name in TABLES:
+        frame = getattr(recording, name)
+        schema = TABLES[name].with_metadata({"flopsan.schema_version": str(SCHEMA_VERSION)})
+        data = pa.Table.from_arrays(
+            [pa.array(frame[field.name], field.type) for field in schema], schema=schema
+        )
+        pq.write_table(data, run / f"{name}.parquet", compression="zstd")
+
+
+def write_document(run: Path, name: str, document: Mapping[str, Any]) -> None:
+    """Write `NAME.json`, whole or not at all."""
+    partial = run / f"{name}.json.partial"
+    partial.write_text(json.dumps({"schema_version": SCHEMA_VERSION, **document}), encoding="utf-8")
+    os.replace(partial, run / f"{name}.json")
+
+
+def read_document(run: Path, name: str) -> dict[str, Any]:
+    path = run / f"{name}.json"
+    try:
+        document = json.loads(path.read_bytes())
+        version = int(document["schema_version"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise FlopsanError(f"Cannot read {path} ({error}). Run `flopsan analyze` again.") from None
+    if version > SCHEMA_VERSION:
+        raise FlopsanError(f"{path} has format {version}, from a newer flopsan. Upgrade to open it.")
+    return dict(document)
