@@ -1,4 +1,4 @@
-"""Finds, in a job's log, a write that Landlock refused."""
+"""Finds, in a job's log, a write that could not be redirected."""
 
 from __future__ import annotations
 
@@ -10,8 +10,11 @@ from flopsan.runtime.probe import disk
 from flopsan.runtime.probe.overlay import Overlay
 
 _DENIED = re.compile(r"permission denied|os error 13|errno[ =:]*13\b|EACCES", re.IGNORECASE)
+_NATIVE_DENIED = re.compile(r"os error 13|errno[ =:]*13\b|EACCES", re.IGNORECASE)
 _QUOTED = re.compile(r"""['"`\u2018]([^'"`\u2019\n]+)['"\u2019]""")
-_BEFORE_DENIED = re.compile(r"(?:^|: |cannot create )([^:]+): Permission denied")
+_BEFORE_DENIED = re.compile(r": (?:cannot create )?([^:]+): Permission denied")
+_MISSING = re.compile(r"No such file or directory|Directory nonexistent|os error 2\b|errno[ =:]*2\b")
+_MISSED_BY_PYTHON = "[Errno 2] No such file or directory: "
 _ABSOLUTE = re.compile(r"(?<![\w.:/])/[^\s'\",:;)]+")
 _ABOUT_THE_ENTRY = re.compile(r"remove|move|rename|unlink|delete", re.IGNORECASE)
 _MAX_LINE = 4_000
@@ -32,7 +35,28 @@ def find_refusal(log: str, overlay: Overlay, cwd: str, writable: Sequence[str]) 
                 return _message(path, path if is_target else _nearest_existing(os.path.dirname(path)))
     if lines and "SemLock" in log and is_refused("/dev/shm"):
         return _message("/dev/shm", "/dev/shm")
+    # Native code does not see a folder that the job made in the overlay, and calls it missing.
+    for line in dict.fromkeys(filter(_MISSING.search, log.splitlines())):
+        if _MISSED_BY_PYTHON not in line:
+            for path in _ABSOLUTE.findall(line[-_MAX_LINE:]):
+                if _only_in_overlay(overlay, path) and is_refused(path):
+                    return (
+                        f"A native library or program looked for {path}, which the job has only in its "
+                        "scratch folder; to let the job change the real files, pass --allow-write "
+                        f"{os.path.dirname(path)}."
+                    )
+    for line in lines:
+        if _NATIVE_DENIED.search(line) and not any(_paths(line)):
+            return (
+                f"The job reported `{line.strip()[-200:]}`, perhaps for a write that cannot be redirected; "
+                "to let it change the real files in a folder, pass --allow-write PATH."
+            )
     return None
+
+
+def _only_in_overlay(overlay: Overlay, path: str) -> bool:
+    shadows = ((each, overlay.root + each) for each in (path, os.path.dirname(path)))
+    return any(os.path.exists(shadow) and not os.path.exists(real) for real, shadow in shadows)
 
 
 def _message(path: str, folder: str) -> str:

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from flopsan.runtime.probe import disk
-from flopsan.runtime.probe.overlay import Overlay
+from flopsan.runtime.probe.overlay import MARK, Overlay
 
 # Inputs outside the project are not watched, so nothing made from them is served for longer than this.
 _MAX_AGE_S = 24 * 3600
@@ -44,7 +44,7 @@ _OUTPUT = _words(
     r"|mlflow|err|tb|tensorboard"
 )
 _UNFINISHED = (".incomplete", ".part", ".partial", ".tmp")
-_HUB_FOLDER = re.compile(r"(?:^|/)(?:models|datasets)--")
+_HUB_FILE = re.compile(r"(?:^|/)(?:models--|datasets--|\.locks/|CACHEDIR\.TAG$|version\.txt$)")
 
 
 def fingerprint(project: str, files: Mapping[str, os.stat_result]) -> str:
@@ -76,10 +76,11 @@ def serve(overlay: Overlay, store: Path) -> None:
 
 
 def keep(overlay: Overlay, store: Path, before_ns: int) -> None:
+    """Move to `store` the data that was complete at `before_ns`."""
     chosen = []
     for name in _new_entries(overlay, ""):
         shadow = overlay.root + name
-        if disk.link_target(shadow).endswith(tuple(f"{store}/{n}" for n in _numbers(store))):
+        if disk.link_target(shadow).startswith(f"{MARK}{store}/"):
             return  # This launch was served from the store, which another may be using.
         files = list(_files(shadow))
         early = [path for path in files if os.lstat(path).st_ctime_ns < before_ns - _CLOCK_TICK_NS]
@@ -94,27 +95,19 @@ def keep(overlay: Overlay, store: Path, before_ns: int) -> None:
         _store(overlay, store, chosen)
 
 
-def _numbers(store: Path) -> list[str]:
-    return os.listdir(store) if store.is_dir() else []
-
-
 def _kind(name: str, contents: list[str]) -> str:
-    own = os.path.basename(name)
-    plain = [path for path in contents if not _HUB_FOLDER.search(own + path) and "/.locks/" not in path]
-    if contents and any(_HUB_FOLDER.search(own + path) for path in contents):
-        plain = [path for path in plain if not path.endswith(("CACHEDIR.TAG", "version.txt"))]
-        if not plain:
-            return "data"
-    if _DATA.search(own) and re.search("token|vocab", own, re.IGNORECASE) and contents == [""]:
-        return "data"  # Such as tokenizer.model and tokenizer_config.json.
-    is_output = _STATE.search(own) or _OUTPUT.search(own)
-    if is_output:
-        return "output"
-    if any(_STATE.search(path) for path in plain):
-        return "unknown" if _DATA.search(own) else "output"
-    parent = os.path.basename(os.path.dirname(name))
+    """Whether a new file or folder, with these paths in it, is data, output or unknown."""
+    own, parent = os.path.basename(name), os.path.basename(os.path.dirname(name))
+    plain = [path for path in contents if not _HUB_FILE.search(own + path)]
+    if contents and not plain:
+        return "data"
     if _STATE.search(parent) or _OUTPUT.search(parent):
         return "output"
+    if contents == [""] and re.search("tokeni[sz]er|vocab", own, re.IGNORECASE):
+        return "data"  # Such as tokenizer.model and tokenizer_config.json.
+    is_output = _STATE.search(own) or _OUTPUT.search(own) or any(map(_STATE.search, plain))
+    if is_output:
+        return "unknown" if _DATA.search(os.path.splitext(own)[0]) else "output"
     return "data" if _DATA.search(own) or _DATA.search(parent) else "unknown"
 
 
@@ -152,7 +145,7 @@ def _is_portable(overlay: Overlay, path: str) -> bool:
 
 def _store(overlay: Overlay, store: Path, names: list[str]) -> None:
     store.parent.mkdir(parents=True, exist_ok=True)
-    for stale in store.parent.iterdir():
+    for stale in list(store.parent.iterdir()):
         disk.remove_tree(str(stale))
     store.mkdir()
     with contextlib.suppress(OSError):  # Without its index, a part is never served.

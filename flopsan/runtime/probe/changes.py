@@ -90,13 +90,15 @@ def rename(overlay: Overlay, source: str, path: str) -> None:
     old = overlay.prepare(source)
     if old.name == new.name:
         return
+    if disk.beneath(new.name, old.name):
+        raise disk.error(errno.EINVAL, source)
     replaced = disk.status(new.actual)
     if replaced is not None:
         # To the kernel a stand-in is a link, whatever it stands for, so it would not object.
         if is_folder != stat.S_ISDIR(replaced.st_mode):
             raise disk.error(errno.ENOTDIR if is_folder else errno.EISDIR, source)
         if is_folder:
-            rmdir(overlay, path)
+            rmdir(overlay, new.name)
 
     leaves = overlay.holds(old.shadow) and not overlay.holds(new.shadow)
     if not leaves:

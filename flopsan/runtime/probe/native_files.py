@@ -121,7 +121,9 @@ _CALLS: dict[str, list[tuple[str, int, str, Access]]] = {
     "tokenizers.models": [
         ("Model.save", 1, "folder", _folder),
         *((f"{model}.read_file", 0, "vocab", _read) for model in ("BPE", "WordPiece", "WordLevel")),
+        *((f"{model}.from_file", 0, "vocab", _read) for model in ("BPE", "WordPiece", "WordLevel")),
         ("BPE.read_file", 1, "merges", _read),
+        ("BPE.from_file", 1, "merges", _read),
     ],
     "sentencepiece": [("SentencePieceProcessor.LoadFromFile", 1, "arg", _read)],
     "huggingface_hub.file_download": [("xet_get", 0, "incomplete_path", _update)],

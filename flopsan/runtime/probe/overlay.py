@@ -155,12 +155,15 @@ class Overlay:
         shadow = f"{parent.shadow}/{part}"
         if disk.status(source) is None:
             return ""
-        with contextlib.suppress(OSError), self._locked():
-            with open(posix.open(self._listing(parent.shadow), os.O_RDWR), "r+b") as listing:
-                entry = os.fsencode(part) + b"\0"
-                if b"\0" + entry not in listing.read():
-                    listing.write(entry)
-                    self.stand_in(source, shadow)
+        entry, path = os.fsencode(part) + b"\0", self._listing(parent.shadow)
+        with (
+            contextlib.suppress(OSError),
+            self._locked(),
+            open(posix.open(path, os.O_RDWR), "r+b") as listing,
+        ):
+            if b"\0" + entry not in listing.read():
+                listing.write(entry)
+                self.stand_in(source, shadow)
         return disk.link_target(shadow)
 
     def _listing(self, shadow: str) -> str:

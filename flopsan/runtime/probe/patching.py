@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ClassMethodDescriptorType
 from typing import Any
 
 
@@ -43,9 +44,9 @@ class _Substitute(type):
 def replace(module: Any, attribute: str, wrap: Callable[[Any], Callable[..., Any]]) -> None:
     """Replace `attribute` ("name" or "Class.name") with `wrap(original)`, if this version has it."""
     owner_name, _, name = attribute.rpartition(".")
-    owner = getattr(module, owner_name, None) if owner_name else module
+    owner: Any = getattr(module, owner_name, None) if owner_name else module
     original = getattr(owner, name, None)
-    if owner is None or original is None:
+    if original is None or (owner_name and not isinstance(owner, type)):
         return
     function = wrap(original)
     replacement: Any
@@ -58,10 +59,13 @@ def replace(module: Any, attribute: str, wrap: Callable[[Any], Callable[..., Any
         replacement = functools.update_wrapper(function, original)
         if not owner_name:
             replacement.__module__, replacement.__qualname__ = module.__name__, name
-        elif isinstance(vars(owner).get(name), staticmethod) or hasattr(original, "__self__"):
-            if isinstance(getattr(original, "__self__", None), (type, type(None))):
-                replacement = staticmethod(replacement)
+        elif isinstance(_definition(owner, name), (staticmethod, classmethod, ClassMethodDescriptorType)):
+            replacement = staticmethod(replacement)
     try:
         setattr(owner, name, replacement)
     except TypeError:
         return  # A class that cannot be changed. Landlock still stands behind it.
+
+
+def _definition(owner: type, name: str) -> object:
+    return next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), None)

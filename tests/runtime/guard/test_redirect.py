@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from flopsan.runtime import landlock
+
 SCRIPT = Path(__file__).with_name("file_operations.py")
 
 
@@ -57,6 +59,19 @@ def test_the_job_cannot_tell_that_its_files_are_redirected(user, where, guard):
 @pytest.mark.parametrize("python", other_pythons())
 def test_other_interpreters_are_redirected_too(user, python):
     compare(user, user.outside / "job", user.outside / "job", python, guard=False)
+
+
+@pytest.mark.usefixtures("needs_landlock")
+def test_renames_work_under_the_first_landlock_which_refuses_them_across_folders(user, monkeypatch):
+    monkeypatch.setattr(landlock, "abi_version", lambda: 1)
+    user.write("a/w.pt")
+    user.write(user.outside / "b/w.pt")
+    code = """
+        os.rename("a", OUTSIDE / "b/a")
+        os.replace(OUTSIDE / "b/w.pt", "w.pt")
+        print(os.listdir(), os.listdir(OUTSIDE / "b"), (OUTSIDE / "b/a/w.pt").read_text())
+    """
+    assert user.run(code) == "['w.pt'] ['a'] old\n"
 
 
 @pytest.mark.parametrize("seed", range(4))
