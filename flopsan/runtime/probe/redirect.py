@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from . import file_calls, native_files, programs, source_files
+from . import file_calls, native_files, programs, real_names, source_files
 from .overlay import Overlay
 
 
@@ -19,6 +19,7 @@ def install(plan: Mapping[str, Any]) -> None:
     source_files.install(overlay, plan["edits"], plan["bytecode"])
     programs.install(overlay, plan["project"])
     native_files.install(overlay)
+    real_names.install(overlay)
     # A launcher may have changed to a real folder, where native code would miss the overlay.
     with contextlib.suppress(OSError):
         os.chdir(os.getcwd())

@@ -75,7 +75,7 @@ def test_other_errors_are_not_taken_for_refusals(user, line):
     "line",
     [
         "PermissionError: [Errno 13] Failed to open local file '{}'. Detail: [errno 13] Permission denied",
-        "Unable to create file (unable to open file: name = '{}', errno = 13, error message = 'Permission denied')",
+        "(unable to open file: name = '{}', errno = 13, error message = 'Permission denied')",
         "Error: could not write {} (os error 13)",
     ],
 )

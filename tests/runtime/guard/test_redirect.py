@@ -112,6 +112,19 @@ def test_patched_calls_pickle_and_do_not_bind(user):
     """)
 
 
+def test_relative_paths_between_the_mirror_and_real_folders_are_the_usual_ones(user):
+    code = "print(os.path.relpath(PROJECT / 'a'), os.path.relpath(OUTSIDE), os.path.relpath('a', OUTSIDE))"
+    assert user.run(code) == "a ../outside ../project/a\n"
+
+
+def test_a_data_set_is_cached_under_the_real_names_of_its_files(user):
+    user.write(
+        "datasets/data_files.py", "import os\ndef resolve_pattern(name): return [os.path.abspath(name)]"
+    )
+    code = "from datasets.data_files import resolve_pattern; print(*resolve_pattern('a.json'))"
+    assert user.run(code) == f"{user.project}/a.json\n"
+
+
 def test_changing_to_a_real_folder_stays_in_the_overlay(user):
     user.write(user.outside / "run/log.txt")
     code = """

@@ -35,7 +35,8 @@ def test_mlflow_logs_to_a_temporary_store_whatever_its_uri(user):
     )
     code = """
         from mlflow.tracking._tracking_service.registry import TrackingStoreRegistry
-        assert TrackingStoreRegistry().get_store("sqlite:///x.db").startswith("file://" + os.environ["TMPDIR"])
+        store = TrackingStoreRegistry().get_store("sqlite:///x.db")
+        assert store.startswith("file://" + os.environ["TMPDIR"])
         assert "MLFLOW_RUN_ID" not in os.environ
     """
     user.run(code, env={"MLFLOW_RUN_ID": "1"})
