@@ -97,8 +97,9 @@ class _Calls:
 
     def _text(self, path: Any, dir_fd: int | None = None) -> str:
         if isinstance(path, int):
-            known = self._folders.get(path)
-            if known is not None and os.path.samestat(known[1], os.fstat(path)):
+            known, found = self._folders.get(path), os.fstat(path)
+            # The descriptor may have been closed and used again, and a deleted folder's inode too.
+            if known is not None and stat.S_ISDIR(found.st_mode) and os.path.samestat(known[1], found):
                 return known[0]
             return disk.descriptor_path(path)
         text: str = path if type(path) is str else os.fsdecode(path)

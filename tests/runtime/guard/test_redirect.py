@@ -74,7 +74,7 @@ def test_renames_work_under_the_first_landlock_which_refuses_them_across_folders
     assert user.run(code) == "['w.pt'] ['a'] old\n"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, 3, 22, 50])
 def test_random_operations_give_what_the_kernel_gives(user, seed):
     folder = (user.outside if seed % 2 else user.project) / "job"
     compare(user, folder, folder, sys.executable, str(seed), guard=False)
