@@ -47,7 +47,9 @@ def main(words):
         with tempfile.TemporaryDirectory() as folder:
             (Path(folder) / "train.py").write_text(ORIGINAL)
             findings = api.analyze("train.py", cwd=folder).findings
-        print("well written:", ", ".join(f"{each.rule} {each.share:.0%}" for each in findings) or "no findings")
+        print(
+            "well written:", ", ".join(f"{each.rule} {each.share:.0%}" for each in findings) or "no findings"
+        )
         passed.append(not any(each.rewrite and each.share > 0.05 for each in findings))
     print(f"{sum(passed)} of {len(passed)} met the target")
     return 0 if all(passed) else 1

@@ -9,7 +9,10 @@ AFTER_STEP = "            optimizer.step()\n"
 BEFORE_LOOP = "    for epoch in range(args.epochs):\n"
 EMBEDDED = "        x = self.embedding(tokens)\n"
 SAMPLE = "        tokens = self.tokens[index]\n"
-IMPORTS = ("import argparse\n", "import argparse\nimport copy\nimport gc\nimport json\nimport math\nimport time\n")
+IMPORTS = (
+    "import argparse\n",
+    "import argparse\nimport copy\nimport gc\nimport json\nimport math\nimport time\n",
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,10 @@ def _(tokens):
 
 def main():
 """
-SHAPES = before("            logits = model(tokens.to(device, non_blocking=True))\n", "tokens = tokens[:, step // 9 % 60 :]")
+SHAPES = before(
+    "            logits = model(tokens.to(device, non_blocking=True))\n",
+    "tokens = tokens[:, step // 9 % 60 :]",
+)
 
 PLANTS = (
     Plant("gc each step", "collector-in-loop", (after(AFTER_STEP, "gc.collect()  # planted"),)),
@@ -128,6 +134,21 @@ PLANTS = (
         args="--length 512 --batch-size 4",
     ),
     Plant(
+        "masked attention, wide heads",
+        "manual-attention",
+        (
+            ("heads=8", "heads=2"),
+            (
+                "        y = F.scaled_dot_product_attention(q, k, v)\n",
+                "        scores = torch.einsum('bhid,bhjd->bhij', q, k) / 8  # planted\n"
+                "        hidden = torch.ones_like(scores[0, 0], dtype=torch.bool).triu(1)\n"
+                "        y = scores.masked_fill(hidden, -math.inf).softmax(-1) @ v\n",
+            ),
+        ),
+        (("heads=8", "heads=2"), ("(q, k, v)", "(q, k, v, is_causal=True)")),
+        args="--length 512",
+    ),
+    Plant(
         "unfused, large weights",
         "unfused-optimizer",
         ((", fused=True)", ")  # planted"),),
@@ -183,7 +204,15 @@ PLANTS = (
     Plant(
         "a plan for each shape",
         "plan-rebuild",
-        (("\ndef main():\n", PLANNER.format(seconds=0.3)), SHAPES, before(EMBEDDED, "tokens = planned(tokens)  # planted")),
-        (("\ndef main():\n", PLANNER.format(seconds=0)), SHAPES, before(EMBEDDED, "tokens = planned(tokens)")),
+        (
+            ("\ndef main():\n", PLANNER.format(seconds=0.3)),
+            SHAPES,
+            before(EMBEDDED, "tokens = planned(tokens)  # planted"),
+        ),
+        (
+            ("\ndef main():\n", PLANNER.format(seconds=0)),
+            SHAPES,
+            before(EMBEDDED, "tokens = planned(tokens)"),
+        ),
     ),
 )

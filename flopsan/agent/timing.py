@@ -54,6 +54,14 @@ def _is_clear(speedup: Speedup) -> bool:
     return speedup.low > WORTH_A_PATCH or speedup.high < WORTH_A_PATCH
 
 
+def _is_plain(turns: list[Pair], bench: Bench) -> bool:
+    """Whether a gain is so large and so steady that the rest of the round would add little."""
+    if bench.spiky or len(turns) < TURNS // 2 or len(turns) % 2:
+        return False
+    speedup = from_turns([turns])
+    return speedup.low > speedup.high / speedup.low
+
+
 def _lengths(bench: Bench) -> tuple[int, int]:
     """The steps in a turn, whole periods where there is one, and the turns in a round."""
     known = bench.last_step - bench.first_step + 1
@@ -73,7 +81,7 @@ def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str) -> Timing | 
             bench.progress(f"{doing}: starting both")
             players = (first, second)
             alive = [player.take_turn(None) is not None for player in players]
-            while all(alive) and len(turns) < count:
+            while all(alive) and len(turns) < count and not _is_plain(turns, bench):
                 bench.progress(f"{doing}: round {len(rounds) + 1}, turn {len(turns) + 1} of {count}")
                 order = players if len(turns) % 2 else players[::-1]
                 taken = {player: player.take_turn(size) for player in order}

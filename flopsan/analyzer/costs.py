@@ -37,7 +37,10 @@ def step_weights(steps: pd.DataFrame) -> dict[int, float]:
     limit = min(profiled.values()) + excess / 2
     seen = {step for step, duration in profiled.items() if duration > limit}
     if not seen:
-        return dict.fromkeys(profiled, len(timed) / len(profiled))
+        # A step that was cut short stands for more, as far as time can tell.
+        by_time = sum(durations) / max(1, sum(profiled.values()))
+        by_count = len(timed) / len(profiled)
+        return dict.fromkeys(profiled, by_time if not slow and by_time > 2 * by_count else by_count)
     usual = (len(timed) - len(slow)) / (len(profiled) - len(seen))
     return {step: len(slow) / len(seen) if step in seen else usual for step in profiled}
 

@@ -64,10 +64,8 @@ def _add_phases(graph: nx.DiGraph, profile: Profile) -> None:
         add_node(graph, f"phase:{name}", "phase", name, profile.place(stack), **facts)
         graph.add_edge(JOB, f"phase:{name}", kind="contains")
     if profile.recording.startup_ns is not None:
-        script = profile.callers(profile.recording.signal_stack)[-1:] or [
-            profile.place(profile.recording.signal_stack)
-        ]
-        top = script[0] and Place(script[0].file, 1, 1)
+        outermost = profile.place([NONE, *profile.chain(profile.recording.signal_stack)][-1])
+        top = Place(outermost.file, 1, 1) if outermost else None
         add_node(
             graph, "phase:start-up", "phase", "start-up", top, time_ns=profile.recording.startup_ns, count=1
         )
@@ -91,11 +89,11 @@ def _add_source(graph: nx.DiGraph, profile: Profile) -> dict[int, str]:
         if own[0] not in graph:
             line = function.def_line if function else 1
             add_node(graph, own[0], "function", name, Place(stack.file, line, line), count=int(not function))
-        if scopes[stack.caller] != own[0] and stack.function.isidentifier() | (stack.function == "<module>"):
+        if scopes[stack.caller] != own[0] and not _is_inline(stack.function):
             graph.add_edge(scopes[stack.caller], own[0], kind="calls")
         if function and stack.line <= function.def_line:
             graph.nodes[own[0]]["count"] += stack.hits * scale
-        hits[stack.file, stack.line] += stack.hits if not stack.function.endswith(("comp>", "expr>")) else 0
+        hits[stack.file, stack.line] += 0 if _is_inline(stack.function) else stack.hits
         for loop in source.loops_around(stack.line):
             own.append(f"loop:{stack.file}:{loop.line}")
             if own[-1] not in graph:
@@ -112,6 +110,11 @@ def _add_source(graph: nx.DiGraph, profile: Profile) -> dict[int, str]:
                 # The header runs once more than the body, and a body's first line may run in several parts.
                 graph.nodes[key]["count"] = min(hits[file, loop.line], hits[file, loop.body_line]) * scale
     return scopes
+
+
+def _is_inline(function: str) -> bool:
+    """Whether this frame is a comprehension's or a lambda's, and so part of the statement that holds it."""
+    return function.startswith("<") and function != "<module>"
 
 
 def _add_modules(graph: nx.DiGraph, profile: Profile, scopes: dict[int, str]) -> None:

@@ -81,7 +81,7 @@ def _parents(events: pd.DataFrame) -> Ints:
 
 
 def _match(left: pd.DataFrame, right: pd.DataFrame, key: str, direction: str) -> Ints:
-    """For each of `left`, the event of `right` with its key that is closest in time: keys repeat across launches."""
+    """For each of `left`, the closest in time of `right` with its key: keys repeat across launches."""
     merged = pd.merge_asof(
         left[["start_ns", key]], right[["start_ns", key, "id"]], on="start_ns", by=key, direction=direction
     )

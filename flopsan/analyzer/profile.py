@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from flopsan.analyzer.costs import price, step_weights
+from flopsan.analyzer.costs import FIRM_NS, price, step_weights
 from flopsan.analyzer.intervals import outermost, pick
 from flopsan.analyzer.join import join
 from flopsan.analyzer.slices import cut_slices
@@ -35,7 +36,7 @@ class Place:
 class Profile:
     recording: Recording
     events: pd.DataFrame  # joined; an event's id is its position
-    slices: pd.DataFrame  # priced, with the file and first line of each one's statement
+    slices: pd.DataFrame  # priced
     sources: Mapping[str, Source]
     warnings: tuple[str, ...]
 
@@ -57,6 +58,13 @@ class Profile:
     @cached_property
     def on_gpu(self) -> bool:
         return bool((self.slices["state"] != "host").any())
+
+    @cached_property
+    def computing(self) -> Mask:
+        """The slices that are arithmetic, as opposed to the calls that set it going."""
+        slices = self.slices
+        firm = (slices["state"] == "host") & (slices["op"] != NONE) & (slices["duration_ns"] >= FIRM_NS)
+        return np.asarray(firm | (slices["state"] == "kernel"))
 
     @cached_property
     def weights(self) -> NDArray[np.float64]:
@@ -88,24 +96,36 @@ class Profile:
         return pick(inside, self.slices["event"].to_numpy(), False)
 
     def slices_at(self, place: Place) -> Mask:
-        slices = self.slices
-        return np.asarray((slices["file"] == place.file) & slices["line"].between(place.line, place.end_line))
+        inside = [
+            each.file == place.file and place.line <= each.line <= place.end_line for each in self._places
+        ]
+        return pick(np.array(inside, bool), self.slices["stack"].to_numpy(), False)
 
     @cached_property
-    def _frames(self) -> list[tuple[int, str, int]]:
+    def _callers(self) -> list[int]:
+        return list(self.recording.stacks["caller"])
+
+    @cached_property
+    def _places(self) -> list[Place]:
         stacks = self.recording.stacks
-        return list(zip(stacks["caller"], stacks["file"], stacks["line"], strict=True))
+        return list(map(self.statement, stacks["file"], stacks["line"]))
 
     def chain(self, stack: int) -> list[int]:
         """`stack` and the stacks of its callers, innermost first."""
         chain = []
         while stack != NONE:
             chain.append(stack)
-            stack = self._frames[stack][0]
+            stack = self._callers[stack]
         return chain
 
     def place(self, stack: int) -> Place | None:
-        return None if stack == NONE else self.statement(*self._frames[stack][1:])
+        return None if stack == NONE else self._places[stack]
+
+    def by_place(self, stacks: Iterable[int]) -> dict[Place | None, list[int]]:
+        places: dict[Place | None, list[int]] = defaultdict(list)
+        for stack in stacks:
+            places[self.place(stack)].append(stack)
+        return places
 
     def callers(self, stack: int) -> list[Place]:
         return [place for each in self.chain(stack)[1:] if (place := self.place(each))]
@@ -122,11 +142,13 @@ class Profile:
 
     def costliest_stack(self, mask: Mask) -> int:
         """The costliest stack, among these slices, at their costliest statement."""
-        own = self.slices[mask]
-        if own.empty:
-            return NONE
-        by_statement = own.groupby(["file", "line"])["cost_ns"].transform("sum")
-        return int(own[by_statement == by_statement.max()].groupby("stack")["cost_ns"].sum().idxmax())
+        by_stack = self.slices.loc[mask, ["stack", "cost_ns"]].groupby("stack")["cost_ns"].sum()
+        by_place: dict[Place | None, float] = defaultdict(float)
+        for stack, cost_ns in by_stack.items():
+            by_place[self.place(stack)] += cost_ns
+        return int(
+            max(by_stack.index, key=lambda each: (by_place[self.place(each)], by_stack[each]), default=NONE)
+        )
 
     def cost_ns(self, mask: Mask) -> float:
         return float(self.slices["cost_ns"].to_numpy()[mask].sum())
@@ -147,9 +169,4 @@ def build_profile(recording: Recording, root: Path) -> Profile:
     sources, warnings = read_sources(root, stacks["file"])
     events = join(recording.events, recording.steps, stacks)
     slices = price(cut_slices(events, recording.steps), recording.steps, recording.samples)
-    firsts = [
-        sources[file].statement(line).line for file, line in zip(stacks["file"], stacks["line"], strict=True)
-    ]
-    slices["file"] = pick(stacks["file"].to_numpy(), slices["stack"].to_numpy(), "")
-    slices["line"] = pick(np.array(firsts, np.int64), slices["stack"].to_numpy(), NONE)
     return Profile(recording, events, slices, sources, (*recording.warnings, *warnings))

@@ -58,7 +58,8 @@ class Source:
         return _innermost(self.functions, line)
 
     def symbol(self, line: int) -> str:
-        return function.name if (function := self.function(line)) else "<module>"
+        found = self.function(line)
+        return found.name if found else "<module>"
 
     def loops_around(self, line: int) -> list[Loop]:
         """The loops that hold `line` within its own function, outermost first."""

@@ -18,8 +18,7 @@ class JobCommand(click.Command):
         try:
             extra = super().parse_args(ctx, args[:split])
         except click.NoSuchOption as error:
-            error.message += " (the job's own options go after `--`)"
-            raise
+            ctx.fail(f"{error.format_message()} The job's own options go after `--`.")
         if extra:
             ctx.fail(f"Unexpected {extra[0]}: a command, or a script's arguments, go after `--`.")
         ctx.params["args"] = args[split + 1 :]

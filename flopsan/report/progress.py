@@ -12,7 +12,7 @@ from rich.text import Text
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[[str], None]]:
     console = Console(stderr=True, highlight=False, markup=False)
-    # Started by the first message, since a question may come before it. Slow, so it does not disturb the timing.
+    # Started by the first message, since a question may come before it. Slow, to spare the timed job.
     spinner = console.status("", refresh_per_second=3)
     stage = None
 

@@ -70,7 +70,8 @@ def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
         yield _line(("No findings.", "bold green"))
     rest = [each for each in analysis.unexplained[:SHOWN_UNEXPLAINED] if each.share >= SMALLEST_SHOWN_SHARE]
     if rest:
-        yield _line("The rest of the time, by line (a line includes its backward pass):")
+        trains = any(each.name == "backward" for each in summary.phases)
+        yield _line("The rest of the time, by line", ", each with its backward pass:" if trains else ":")
     for each in rest:
         place = f"{each.file}:{each.line}" if each.file else "outside the project"
         yield _line(
@@ -82,7 +83,8 @@ def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
             wrap=False,
         )
     cleared = [
-        f"{each.subject} ({units.percent(each.share) if each.share else 'none'})" for each in analysis.cleared
+        f"{each.subject} ({each.note or (units.percent(each.share) if each.share else 'none')})"
+        for each in analysis.cleared
     ]
     if cleared:
         yield _line(("Not a problem: ", "green"), ", ".join(cleared), ".")

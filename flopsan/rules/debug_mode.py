@@ -41,8 +41,8 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
             profile,
             profile.slices_of(fills["id"]),
             ("deterministic", r"deterministic"),
-            f"Deterministic mode fills every new tensor, {how_often(profile, profile.count(fills['id']))}. Set "
-            "torch.utils.deterministic.fill_uninitialized_memory = False; the algorithms stay deterministic.",
+            f"Deterministic mode fills every new tensor, {how_often(profile, profile.count(fills['id']))}. "
+            "Set torch.utils.deterministic.fill_uninitialized_memory = False; the algorithms stay the same.",
         )
     if profile.settings("launch-blocking") and profile.on_gpu:
         # With each launch waited for, the GPU idles through all of the host's work for the next op.

@@ -9,12 +9,15 @@ from dataclasses import dataclass
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 
+from flopsan import units
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.rules.rule import Claim, Rule
 
 MOST_RELATED = 5
 MOST_UNEXPLAINED = 10
+SPREAD_SHARE = 0.05  # no single claim of this size goes unreported
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Cleared:
     rule: str
     subject: str
     share: float
+    note: str | None
 
 
 @dataclass(frozen=True)
@@ -83,17 +87,19 @@ def diagnose(profile: Profile, graph: nx.DiGraph, rules: Sequence[Rule]) -> Diag
     for rule in rules:
         if rule.needs_gpu and not profile.on_gpu:
             continue
-        seen_ns, twins = 0.0, Counter[str]()
+        seen_ns, twins, excuse = 0.0, Counter[str](), None
         for claim in sorted(rule.find(profile, graph), key=_position):
             granted = np.minimum(claim.slices.astype(float), unclaimed)
             unclaimed -= granted
             cost_ns = float(granted @ costs)
-            seen_ns += cost_ns
+            seen_ns, excuse = seen_ns + cost_ns, excuse or claim.excuse
             if cost_ns >= claim.smallest_share * total_ns:
                 unreported -= granted
                 findings.append(_finding(profile, rule, claim, int(cost_ns), twins))
         if not twins:
-            cleared.append(Cleared(rule.name, rule.subject, seen_ns / total_ns))
+            if seen_ns >= SPREAD_SHARE * total_ns:
+                excuse = f"{units.percent(seen_ns / total_ns)}, spread over many lines"
+            cleared.append(Cleared(rule.name, rule.subject, seen_ns / total_ns, excuse))
     findings.sort(key=lambda finding: -finding.cost_ns)
     return Diagnosis(tuple(findings), tuple(cleared), _unexplained(profile, unreported * costs))
 
@@ -135,10 +141,16 @@ def _overlaps(other: Place, place: Place | None) -> bool:
 
 
 def _unexplained(profile: Profile, costs: np.ndarray) -> tuple[Unexplained, ...]:
-    by_line = profile.slices.assign(left=costs).groupby(["file", "line"])["left"].sum()
+    by_stack = pd.Series(costs).groupby(profile.slices["stack"]).sum()
+    by_place = Counter(
+        {place: int(by_stack[own].sum()) for place, own in profile.by_place(by_stack.index).items()}
+    )
     lines = []
-    for (file, line), cost_ns in by_line[by_line >= 1].nlargest(MOST_UNEXPLAINED).items():
-        where = (file, int(line), profile.source(file).symbol(line)) if file else (None, None, None)
-        text = profile.text(Place(file, line, line)).strip() if file else ""
-        lines.append(Unexplained(*where, text, int(cost_ns), cost_ns / profile.total_ns))
+    for place, cost_ns in (+by_place).most_common(MOST_UNEXPLAINED):
+        share = cost_ns / profile.total_ns
+        if place:
+            symbol, text = profile.source(place.file).symbol(place.line), profile.text(place)
+            lines.append(Unexplained(place.file, place.line, symbol, " ".join(text.split()), cost_ns, share))
+        else:
+            lines.append(Unexplained(None, None, None, "", cost_ns, share))
     return tuple(lines)

@@ -43,11 +43,7 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
     plain: dict[object, Mask] = {}
     for own, stack in by_statement(profile, lost):
         place = profile.place(stack)
-        if (
-            place is None
-            or IMPORT.match(profile.text(place))
-            or profile.cost_ns(own) < 1e-3 * profile.total_ns
-        ):
+        if place is None or IMPORT.match(profile.text(place)):
             continue
         callees = profile.library_calls(own)
         walks = callees[callees.index.isin(WALKS)]
@@ -88,7 +84,7 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
 
 
 def _scope(profile: Profile, place: Place, computing: set[Place | None]) -> object:
-    """The outermost loop around `place` that runs no op, since its statements are one cost. Or else `place`."""
+    """The outermost loop around `place` that runs no op, whose statements are one cost; or `place`."""
     for loop in profile.source(place.file).loops_around(place.line):
         if not any(each and each.file == place.file and loop.holds(each.line) for each in computing):
             return place.file, loop

@@ -11,6 +11,7 @@ import networkx as nx
 from flopsan.analyzer.join import starts_with
 from flopsan.analyzer.profile import Mask, Profile
 from flopsan.rules.rule import Claim, Rule
+from flopsan.runtime.recording import Setting
 from flopsan.runtime.schema import NONE
 
 # Every job spends something on its input.
@@ -57,23 +58,25 @@ def _loaders(profile: Profile) -> Iterator[Claim]:
             profile.costliest_stack(inner) if profile.cost_ns(inner) > profile.cost_ns(own) / 2 else reader
         )
         setting = readers.get(reader)
-        workers = setting.facts["workers"] if setting else None
-        if workers == 0:
-            advice = "It has no workers: make a sample cheaper, or set num_workers if there are spare cores."
-        elif workers:
-            persist = (
-                "" if setting and setting.facts["persistent"] else ", and keep them with persistent_workers"
-            )
-            advice = f"Its {workers} worker{'s' * (workers > 1)} cannot keep up: make a sample cheaper or add more{persist}."
-        else:
-            advice = "Make a sample cheaper, or give it more workers."
         related = [
             profile.place(reader),
             profile.place(setting.stack) if setting else None,
             *profile.callers(stack),
         ]
+        advice = _advice(setting, profile.recording.machine.get("cores"))
         message = f"The step waits for the DataLoader{_library(profile, own)}. {advice}"
         yield Claim(own, profile.place(stack), message, related, smallest_share=SMALLEST_SHARE)
+
+
+def _advice(loader: Setting | None, cores: int | None) -> str:
+    if loader is None:
+        return "Make a sample cheaper, or give it more workers."
+    if not loader.facts["workers"]:
+        return "It has no workers: make a sample cheaper, or set num_workers if there are spare cores."
+    if cores and loader.facts["workers"] >= cores:
+        return f"Its workers share {cores} cores with the job: make a sample cheaper, or try fewer workers."
+    persist = "" if loader.facts["persistent"] else ", and keep them between epochs with persistent_workers"
+    return f"With num_workers={loader.facts['workers']} it lags: make a sample cheaper, or add more{persist}."
 
 
 def _preprocessing(profile: Profile) -> Iterator[Claim]:

@@ -1,7 +1,7 @@
 """Attention is spelt out, so the whole matrix of scores is stored and passed over several times.
 
 However the source spells them, the two products come down to `bmm` with a softmax between them. The
-cost is all that touches the scores, less the products, which a fused kernel must do as well.
+cost is all that touches the scores, less the products' arithmetic, which a fused kernel must do as well.
 """
 
 from __future__ import annotations
@@ -24,9 +24,15 @@ from flopsan.runtime.schema import NONE
 PRODUCTS = {"aten::bmm": slice(0, 2), "aten::baddbmm": slice(1, 3)}  # and where their factors are
 SOFTMAXES = ("aten::_softmax",)
 FUSED = ("aten::scaled_dot_product_attention", "aten::_native_multi_head_attention", "aten::_transformer_")
-DROPOUTS = ("aten::dropout", "aten::native_dropout")
+NO_KERNEL = "it is spelt out, but the CPU has no fused kernel with dropout; a GPU has"
 # How many other products may come between: a relative position bias is one or two.
 REACH = 4
+# The products also write and read the scores. That costs about this many times the softmax's own
+# passes over them, and never more than this share of the products.
+PRODUCT_TRAFFIC = 0.8
+MOST_TRAFFIC = 0.5
+# Against that, a fused kernel computes the scores again for the backward pass: a seventh product.
+RECOMPUTED = 1 / 6
 
 
 def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
@@ -36,37 +42,42 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
         by_place[profile.place(events.at[softmax, "stack"])].append((first, softmax, last))
     for place, patterns in by_place.items():
         ops = pd.concat([_on_scores(profile, *pattern) for pattern in patterns])
+        drops = (profile.under(ops["id"]) & (events["name"] == "aten::bernoulli_")).any()
+        if drops and not profile.on_gpu:
+            yield Claim(np.zeros(len(profile.slices)), place, "", excuse=NO_KERNEL)
+            continue
         first, softmax, last = (events.loc[each] for each in patterns[0])
         ends = [profile.place(first["stack"]), profile.place(last["stack"])]
-        slices = profile.slices_of(ops["id"], backward=True)
-        slices = slices & ~profile.slices_of(events.loc[events["name"].isin(PRODUCTS), "id"])
         spelt_here = "softmax" in profile.text(place).lower() or ends[0] != ends[1]
-        if spelt_here:  # what is left at these statements is freeing the scores
-            for each in {profile.place(stack) for stack in ops["stack"]} - {None}:
-                slices = slices | (profile.slices_at(each) & (profile.slices["op"].to_numpy() == NONE))
-        shape = flat_shapes(softmax["shapes"])[0]
         count = profile.count(pattern[1] for pattern in patterns)
-        message = f"Attention stores its {shape} scores and passes over them op by op, {how_often(profile, count)}. "
-        dropped = ops[ops["name"].isin(DROPOUTS)]
-        drops = (profile.under(dropped["id"]) & events["name"].isin(("aten::bernoulli_",))).any()
-        if drops and not profile.on_gpu:
-            continue  # torch has no fused kernel with dropout on the CPU, so nothing would be given back
         if spelt_here:
-            message += "F.scaled_dot_product_attention does it in one kernel."
+            advice = "F.scaled_dot_product_attention does it in one kernel."
         else:
-            message += (
+            advice = (
                 f"It is in a library ({softmax['module'] or 'no module'}): ask that for its fused path, with "
                 'attn_implementation="sdpa" or need_weights=False.'
             )
-        related = [*ends, *profile.callers(softmax["stack"])]
         yield Claim(
-            slices,
+            _saving(profile, ops, [pattern[1] for pattern in patterns], spelt_here),
             spanning(profile, ends, place),
-            message,
-            related,
+            f"Attention stores its {flat_shapes(softmax['shapes'])[0]} scores and passes over them op by op, "
+            f"{how_often(profile, count)}. {advice}",
+            [*ends, *profile.callers(softmax["stack"])],
             count,
             rewrite="sdpa" if spelt_here else None,
         )
+
+
+def _saving(profile: Profile, ops: pd.DataFrame, softmaxes: list[int], spelt_here: bool) -> np.ndarray:
+    events = profile.events
+    slices = profile.slices_of(ops["id"], backward=True)
+    products = slices & profile.slices_of(events.loc[events["name"].isin(PRODUCTS), "id"])
+    if spelt_here:  # what is left at these statements is freeing the scores
+        for place in filter(None, {profile.place(stack) for stack in ops["stack"]}):
+            slices = slices | (profile.slices_at(place) & (profile.slices["op"].to_numpy() == NONE))
+    softmax_ns = profile.cost_ns(profile.slices_of(softmaxes, backward=True))
+    traffic = PRODUCT_TRAFFIC * softmax_ns / max(1.0, profile.cost_ns(products))
+    return np.where(products, np.clip(traffic - RECOMPUTED, 0.0, MOST_TRAFFIC), slices)
 
 
 def _patterns(profile: Profile) -> Iterator[tuple[int, int, int]]:

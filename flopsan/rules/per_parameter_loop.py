@@ -21,8 +21,6 @@ OVER_PARAMETERS = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 FEWEST_TENSORS = 8
-# `_foreach_` still visits each tensor, in C++: about this share of the time between ops stays.
-STAYS_BETWEEN_OPS = 0.15
 
 
 def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
@@ -43,18 +41,19 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
         ):
             continue
         inside = profile.slices_at(loop)
-        computing = inside & (slices["op"].to_numpy() != NONE) & (slices["state"].to_numpy() != "idle")
+        # In a tiny op the time is the call and not the arithmetic, and that is what batching saves.
+        computing = inside & profile.computing
         # The costliest term is what one batched op would still take.
         names = pick(profile.events["name"].to_numpy(), slices["op"].to_numpy(), "")
         terms = slices[computing].groupby(names[computing])["cost_ns"].sum()
-        stays = terms.max() / terms.sum() if terms.sum() else 1.0
+        stays = terms.max() / terms.sum() if terms.sum() else 0.0
         stack = profile.costliest_stack(inside)
         count = profile.count(own["id"])
         yield Claim(
-            inside * np.where(computing, 1 - stays, 1 - STAYS_BETWEEN_OPS),
+            inside * np.where(computing, 1 - stays, 1.0),
             loop if loop.end_line - loop.line < MOST_LINES // 2 else profile.place(stack),
-            f"A loop over the model's tensors runs an op {how_often(profile, count)}. torch._foreach_* ops take "
-            "the whole list at once.",
+            f"A loop over the model's tensors calls an op {how_often(profile, count)}. "
+            "torch._foreach_* ops take the whole list at once.",
             [loop, *profile.callers(stack)],
             count,
         )

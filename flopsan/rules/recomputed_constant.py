@@ -45,8 +45,9 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
         yield Claim(
             slices,
             spanning(profile, whole, profile.place(stack)),
-            f"A tensor that depends on no input and no parameter is computed{inside} {how_often(profile, count)} "
-            f"({costliest['name']}, {costliest['shapes'][0]}). Compute it once for each shape, device and dtype.",
+            f"A tensor that depends on no input and no parameter is computed{inside} "
+            f"{how_often(profile, count)} ({costliest['name']}, {costliest['shapes'][0]}). "
+            "Compute it once for each shape, device and dtype.",
             profile.callers(stack),
             count,
         )

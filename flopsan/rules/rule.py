@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import networkx as nx
+import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
@@ -14,6 +15,7 @@ from flopsan.analyzer.profile import Mask, Place, Profile
 
 # A finding is a statement or a few. Over more lines than this, it points at the costliest.
 MOST_LINES = 20
+NEGLIGIBLE_SHARE = 5e-4
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Claim:
     size_bytes: int | None = None
     rewrite: str | None = None
     confidence: str = "high"
+    excuse: str | None = None  # why a pattern that is there costs nothing here
     smallest_share: float = 0.02  # below this it is within what sampling can tell, and not worth an edit
 
 
@@ -41,19 +44,17 @@ class Rule:
 
 def by_statement(profile: Profile, mask: Mask) -> Iterator[tuple[Mask, int]]:
     """These slices, a statement at a time, with its costliest stack. Negligible statements are left out."""
-    slices = profile.slices
-    for (file, line), cost_ns in slices[mask].groupby(["file", "line"])["cost_ns"].sum().items():
-        if cost_ns > 1e-4 * profile.total_ns:
-            own = mask & (slices["file"].to_numpy() == file) & (slices["line"].to_numpy() == line)
-            yield own, profile.costliest_stack(own)
+    costs = profile.slices.loc[mask, ["stack", "cost_ns"]].groupby("stack")["cost_ns"].sum()
+    for stacks in profile.by_place(costs.index).values():
+        if costs[stacks].sum() > NEGLIGIBLE_SHARE * profile.total_ns:
+            yield mask & np.isin(profile.slices["stack"], stacks), int(costs[stacks].idxmax())
 
 
 def events_by_statement(
     profile: Profile, events: pd.DataFrame
 ) -> Iterator[tuple[Place | None, pd.DataFrame]]:
-    places = {stack: profile.place(stack) for stack in events["stack"].unique()}
-    for place in dict.fromkeys(places.values()):
-        yield place, events[events["stack"].isin([stack for stack, each in places.items() if each == place])]
+    for place, stacks in profile.by_place(events["stack"].unique()).items():
+        yield place, events[events["stack"].isin(stacks)]
 
 
 def spanning(profile: Profile, places: Iterable[Place | None], main: Place | None) -> Place | None:

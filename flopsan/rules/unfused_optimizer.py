@@ -18,7 +18,7 @@ from flopsan.runtime.schema import NONE
 
 STEP = "Optimizer.step#"
 # For each optimizer that has a fused kernel, how many of the unfused passes that kernel costs.
-FUSED_PASSES = {"Adam": 1.7, "AdamW": 1.7, "Adagrad": 1.5, "SGD": 1.5}
+FUSED_PASSES = {"Adam": 1.0, "AdamW": 1.0, "Adagrad": 1.0, "SGD": 1.5}
 # Of the time between ops, this much goes: a fused step still gathers its tensors in Python.
 BETWEEN_OPS = 0.7
 # A group for each tensor undoes the batching.
@@ -52,7 +52,8 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
         computing = (slices["op"].to_numpy() != NONE) & (slices["state"].to_numpy() != "idle")
         share = np.where(computing, max(0.0, 1 - FUSED_PASSES[kind] / passes), BETWEEN_OPS)
         count = profile.count(ops["id"])
-        message = f"{kind} updates the weights term by term, in {count // max(1, profile.count(calls['id'])):,} ops a call. Pass fused=True."
+        each_call = count // max(1, profile.count(calls["id"]))
+        message = f"{kind} updates the weights term by term, in {each_call:,} ops a call. Pass fused=True."
         if made and made[0].facts["groups"] >= MANY_GROUPS:
             message += f" Merge its {made[0].facts['groups']} parameter groups too: each is updated apart."
         places = [profile.place(each.stack) for each in made[:1]] + [profile.place(stack)]

@@ -42,7 +42,7 @@ class _Capture:
         if self.startup_ns is None and journal.all("signal"):
             self.startup_ns = journal.last("signal")["wall_ns"] - launch.started_wall_ns
         self.ranks = max(1, len({each.rank for each in launch.journals.having("signal")}))
-        self.assembler.warnings += launch.warnings
+        self.assembler.warnings += [*launch.warnings, *(each["message"] for each in journal.all("warning"))]
         return journal
 
 
@@ -67,10 +67,10 @@ def capture(job: Job, run: Path, steps: int | None, skip: int, progress: Progres
     progress("Reading the trace")
     assembler.add_timing(timing, whole)
     if whole:
-        ended = (
-            f"ended after {count} step{'s' * (count != 1)}, too few to time" if count > 1 else "has no loop"
-        )
-        warnings.append(f"The job {ended}, so it is analyzed whole, start-up included.")
+        reason = f"ended after {count} step{'s' * (count != 1)}, too few to time"
+        if count < 2 and signal[0] not in ("marker", "optimizer"):
+            reason = "has no loop that calls a module, a loader or an optimizer (--step-at names any other)"
+        warnings.append(f"The job {reason}, so it is analyzed whole, start-up included.")
         assembler.add_profile(state.launch("Profiling the whole job", whole=True))
     else:
         if len(timed) < (steps or COMFORTABLE_STEPS) and not timing.last("end")["stopped"]:
@@ -84,7 +84,7 @@ def capture(job: Job, run: Path, steps: int | None, skip: int, progress: Progres
             assembler.add_profile(state.launch("Profiling the steps that the first run missed", **plan))
     if timing.last("signal").get("gave_up"):
         warnings.append(
-            f"The job made an optimizer but had not stepped it after {signals.PATIENCE_WITH_OPTIMIZER_S:.0f} s, "
+            f"The job's optimizer had not stepped after {signals.PATIENCE_WITH_OPTIMIZER_S:.0f} s, "
             f"so these steps are its {signal[0]} calls. Name the step that you mean with --step-at."
         )
     if state.ranks > 1:
@@ -139,7 +139,7 @@ def _steps_to_profile(journal: Journal, timed: Mapping[int, int]) -> list[int]:
 def _causes(journal: Journal, timed: Mapping[int, int], slow: list[int]) -> dict[int, list[int]]:
     """The slow steps by the stack at which each lost most time. A busy machine slows every line alike."""
     by_step: dict[int, Counter[int]] = {}
-    for entry in journal.last("timed")["steps"]:
+    for entry in journal.all("samples"):
         for stack, phase, _, _, duration_ns in entry["samples"]:
             if phase != "gc":
                 by_step.setdefault(entry["step"], Counter())[stack] += duration_ns
@@ -163,7 +163,8 @@ def _slow_stacks(journal: Journal) -> set[int]:
     for window in journal.all("window"):
         lines = window["lines"]
         for _, start, end in window["steps"]:
-            per_step.append(times := Counter())
+            times: Counter[int] = Counter()
+            per_step.append(times)
             for moment, stack, following in zip(lines[::2], lines[1::2], lines[2::2], strict=False):
                 if moment < end and following > start:
                     times[stack] += min(following, end) - max(moment, start)

@@ -17,7 +17,10 @@ from flopsan.runtime.marker import Marker, find_marker
 
 ROOT_MARKS = ("flopsan.toml", ".git", "pyproject.toml", "setup.py")
 OLDEST_PYTHON = (3, 9)
-_HAS_TORCH = f"import sys, importlib.util as u; sys.exit(sys.version_info < {OLDEST_PYTHON} or not u.find_spec('torch'))"
+_HAS_TORCH = f"""
+import importlib.util, sys
+sys.exit(sys.version_info < {OLDEST_PYTHON} or not importlib.util.find_spec("torch"))
+"""
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flopsan.runtime.schema import NONE
+
 Entry = dict[str, Any]
 
 
@@ -80,4 +82,6 @@ def _read(path: Path, journal: Journal) -> None:
             entry = json.loads(line)
             if entry["type"] == "signal":
                 journal.entries.pop("step", None)  # those were another signal's
+                for samples in journal.all("samples"):
+                    samples["step"] = NONE
             journal.entries.setdefault(entry["type"], []).append(entry)

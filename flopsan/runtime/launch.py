@@ -8,6 +8,7 @@ import json
 import os
 import re
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -83,7 +84,7 @@ class Launch:
             allow=(*job.allow_write, self.records, self.log),
             kept=startup_folder(job),
         )
-        self._exit.callback(scratch.close)
+        self._exit.callback(self._tidy)
         plan = {
             **self._plan,
             **({"signal": ["marker", 0]} if job.marker else {}),
@@ -124,7 +125,17 @@ class Launch:
         self._saw_life()
 
     def _stop(self) -> None:
-        self._supervisor.communicate()
+        if self._supervisor.returncode is None:
+            self._supervisor.communicate()
+
+    def _tidy(self) -> None:
+        """Keep the log. Of a run's many launches, only the first keeps its checkpoints and other writes."""
+        self._scratch.close()
+        for journal in self.records.glob("*.jsonl"):
+            journal.unlink()
+        shutil.rmtree(self._folder / "probe", ignore_errors=True)
+        if self._folder.name != "1":
+            shutil.rmtree(self._scratch.folder, ignore_errors=True)
 
     def pause(self) -> None:
         """Freeze the job, loader workers and spinning thread pools included."""
@@ -195,7 +206,7 @@ class Launch:
 
     def _ranks(self) -> int:
         """How many ranks this machine runs."""
-        return max(each.last("process").get("local_ranks", 1) for each in self.journals.having("halt"))
+        return max(int(each.last("process").get("local_ranks", 1)) for each in self.journals.having("halt"))
 
     def _check_hang(self) -> None:
         now = time.monotonic()
@@ -204,9 +215,9 @@ class Launch:
         if self.job.timeout_s is None and now - self._last_life_s > SILENT_TIMEOUT_S / 2:
             pids = processes.descendants(self._supervisor.pid)
             life = (self.log.stat().st_size, processes.cpu_seconds(pids))
-            if self._life and pids and life[0] == self._life[0]:
-                if abs(life[1] - self._life[1]) < IDLE_CPU_SHARE * (now - self._last_life_s):
-                    self._hung(f"did nothing for {now - self._last_step_s:.0f} s")
+            idle_s = IDLE_CPU_SHARE * (now - self._last_life_s)
+            if self._life and pids and life[0] == self._life[0] and abs(life[1] - self._life[1]) < idle_s:
+                self._hung(f"sat idle and silent for {now - self._last_step_s:.0f} s")
             self._life, self._last_life_s = life, now
 
     def _hung(self, symptom: str) -> None:

@@ -1,4 +1,4 @@
-"""Reads the process tree. Standard library only, because the supervisor runs it as a plain script's sibling."""
+"""Reads the process tree. Standard library only, since the supervisor loads it too."""
 
 from __future__ import annotations
 

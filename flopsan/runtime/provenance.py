@@ -28,7 +28,7 @@ def provenance(job: Job, machine: Mapping[str, Any]) -> dict[str, Any]:
         "hardware": {
             "system": platform.platform(),
             "cpu": _cpu_name(),
-            "cores": usable_cores(),
+            "cores": machine.get("cores"),
             "threads": machine.get("threads"),
             "memory_bytes": os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
             "gpu": machine.get("gpu"),
@@ -44,10 +44,6 @@ def dirty_diff(root: Path) -> bytes:
     """The tracked files' changes since the commit. Empty with no git, or no changes."""
     # The plumbing command, because `git diff` may rewrite the user's index.
     return _git(root, "diff-index", "--patch", "--no-ext-diff", "--relative", "HEAD")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _git(root: Path, *arguments: str) -> bytes:

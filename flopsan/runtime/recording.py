@@ -83,7 +83,7 @@ def timed_steps(journal: Journal) -> dict[int, int]:
     """The duration of each step that counts, after warm-up."""
     timed = journal.last("timed")
     durations = timed.get("durations", [])
-    warm_up = schedule.warm_up_steps(durations)
+    warm_up = max(schedule.warm_up_steps(durations), len(durations) - (timed.get("most") or len(durations)))
     # The GPU's queue drained after the last step, but all of them had filled it.
     drain_ns = timed.get("drain_ns", 0) // max(1, len(durations) - warm_up)
     return {timed["first"] + at: each + drain_ns for at, each in enumerate(durations) if at >= warm_up}
@@ -105,15 +105,15 @@ class Assembler:
 
     def stack_numbers(self, journal: Journal) -> dict[int, int]:
         numbers = {NONE: NONE}
-        for own, (caller, *frame) in enumerate(journal.last("stacks").get("stacks", ())):
-            numbers[own] = self._stacks.setdefault((numbers[caller], *frame), len(self._stacks))
+        for own, (caller, file, line, name) in enumerate(journal.last("stacks").get("stacks", ())):
+            numbers[own] = self._stacks.setdefault((numbers[caller], file, line, name), len(self._stacks))
         return numbers
 
     def add_timing(self, journal: Journal, whole: bool) -> None:
         numbers, rank = self.stack_numbers(journal), journal.rank
         timed = {0: journal.last("end")["duration_ns"]} if whole else timed_steps(journal)
         durations = {entry["step"]: entry["duration_ns"] for entry in journal.all("step")}
-        for entry in journal.last("timed").get("steps", ()):
+        for entry in journal.all("samples"):
             step = 0 if whole else entry["step"]
             if step == NONE:  # outside the steps
                 continue

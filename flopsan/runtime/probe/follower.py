@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 import torch
 
 from . import private, seeds
-from .hooks import Call, Hooks, Scaled
+from .hooks import Call, Hooks, Scaled, is_batch
 from .imports import after_import
 from .journal import Journal
 from .lines import Coverage
@@ -61,6 +61,7 @@ class Follower:
                 self._models,
                 self._ticker,
                 self._finder,
+                self._stop,
             )
         )
         self._announced: Signal | None = None
@@ -130,9 +131,9 @@ class Follower:
             self._fire(phase, subject.optimizer if isinstance(subject, Scaled) else subject)
         elif phase == "backward" and "forward" not in self._hooks.phases:
             self._fire(phase, None)
-        elif phase == "loader" and not isinstance(subject, str):
+        elif is_batch(phase, subject):
             self._finder.loader_is_open = True
-            self._fire(phase, subject)
+            self._fire(phase, private.dataset_of(subject))  # a job may make a new loader for each epoch
 
     def _fire(self, kind: str, subject: Any) -> None:
         ended_ns = time.perf_counter_ns()
@@ -149,8 +150,7 @@ class Follower:
             step, duration_ns = self._finder.counts[followed] - 1, ended_ns - self._step_began_ns
             self._journal.write("step", step=step, duration_ns=duration_ns)
             if self._task.step_ended(step, duration_ns):
-                self._finish(ended_ns, stopped=True)
-                self._halt()
+                self._stop()
         self._ticker.skip()
         self._step_began_ns = time.perf_counter_ns()
 
@@ -184,6 +184,11 @@ class Follower:
         elif not self._finished:
             with self._guarded():
                 self._finish(ended_ns, stopped=False)
+
+    def _stop(self) -> NoReturn:
+        with self._guarded():
+            self._finish(time.perf_counter_ns(), stopped=True)
+        self._halt()
 
     def _finish(self, ended_ns: int, stopped: bool) -> None:
         self._finished, self._hooks.thread = True, None
@@ -231,6 +236,7 @@ def _machine() -> dict[str, Any]:
         "cuda": torch.version.cuda,
         "gpu": torch.cuda.get_device_name() if on_gpu else None,
         "threads": torch.get_num_threads(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         "host_bytes": usage if sys.platform == "darwin" else usage * 1024,
         "device_bytes": torch.cuda.max_memory_reserved() if on_gpu else 0,
         "device_capacity_bytes": torch.cuda.mem_get_info()[1] if on_gpu else 0,

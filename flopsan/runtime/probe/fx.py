@@ -20,8 +20,6 @@ from .task import Process
 from .tensors import tensors_in
 
 MOST_MODELS = 8
-# Hugging Face's caches are objects that a graph can neither take nor return.
-_CACHE_ARGUMENTS = ("past_key_values", "cache_position", "cache_params")
 _FRAME = re.compile(r'File "(.+)", line (\d+), in ')
 _RANDOM = re.compile(r"rand|normal|uniform|bernoulli|multinomial|dropout|exponential|poisson|empty")
 
@@ -68,10 +66,16 @@ def capture(module: Any, call: Call, process: Process) -> dict[str, Any]:
 
 
 def _without_cache(module: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Hugging Face's caches are objects that a graph can neither take nor return."""
     if not hasattr(getattr(module, "config", None), "use_cache"):
         return kwargs
-    # The mask covers the cached positions too, so it goes with them.
-    dropped = _CACHE_ARGUMENTS + (("attention_mask",) if kwargs.get("past_key_values") is not None else ())
+    caches = [
+        key
+        for key, value in kwargs.items()
+        if any(each.__name__.endswith("Cache") for each in type(value).__mro__)
+    ]
+    # These cover the cached positions too, so they go with the cache.
+    dropped = [*caches, "attention_mask", "cache_position"] if caches else []
     kept = {key: value for key, value in kwargs.items() if key not in dropped}
     parameters = inspect.signature(module.forward).parameters
     takes_it = "use_cache" in parameters or any(each.kind is each.VAR_KEYWORD for each in parameters.values())

@@ -41,9 +41,9 @@ class Hooks:
         self._wrap(torch.autograd, "backward", "backward")
         self._wrap(torch.autograd, "grad", "backward")
         self._wrap(torch.amp.GradScaler, "step", "optimizer", subject=_scaled_optimizer)
-        self._wrap(torch.utils.data.DataLoader, "__iter__", "loader")
+        self._wrap(torch.utils.data.DataLoader, "__iter__", "loader", subject=_itself)
         if iterator := private.loader_iterator_class():
-            self._wrap(iterator, "__next__", "loader", subject=lambda args, _: private.dataset_of(args[0]))
+            self._wrap(iterator, "__next__", "loader", subject=_itself)
         self._wrap(gc, "collect", "collector")
         self._wrap(torch.cuda, "empty_cache", "collector")
         self._wrap(torch, "save", "checkpoint")
@@ -97,7 +97,7 @@ class Hooks:
 
     def _wrap_optimizer(self, optimizer: Any) -> None:
         if getattr(type(optimizer).step, "phase", None) != "optimizer":
-            self._wrap(type(optimizer), "step", "optimizer", subject=lambda args, _: args[0])
+            self._wrap(type(optimizer), "step", "optimizer", subject=_itself)
 
     def _wrap_modules(self) -> None:
         original = torch.nn.Module.__call__
@@ -156,6 +156,15 @@ class Scaled:
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
+
+
+def _itself(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return args[0]
+
+
+def is_batch(phase: str, subject: Any) -> bool:
+    """Whether this is a loader's iterator giving a batch, and not a loader starting an epoch."""
+    return phase == "loader" and not isinstance(subject, torch.utils.data.DataLoader)
 
 
 def _scaled_optimizer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scaled:

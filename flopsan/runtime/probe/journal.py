@@ -20,6 +20,3 @@ class Journal:
             self._file = open(self.path(".jsonl"), "ab")  # noqa: SIM115
         self._file.write(json.dumps({"type": kind, **fields}, default=repr).encode() + b"\n")
         self._file.flush()
-
-    def warn(self, message: str) -> None:
-        self.write("warning", message=message)

@@ -30,6 +30,7 @@ class LineTracer:
         self._seen = 0
         self._busy: set[int] = set()  # while not empty, tracing is off and these lines are sampled
         self._previous: Any = None
+        self.long_lines = 0  # an estimate of the lines so far that were long enough to hold an op
         self.hits: Counter[int] = Counter()  # how often each stack's line began; known after `stop`
         log, now = self._log.extend, time.perf_counter_ns
 
@@ -82,6 +83,7 @@ class LineTracer:
         recent = self._log[self._seen :]
         self._seen = len(self._log)
         if len(recent) < 2 * BUSY_LINES * ticks:
+            self.long_lines += min(len(recent) // 2, BUSY_LINES // 10 * ticks)
             return
         repeats = Counter(entry for entry in recent[1::2] if type(entry) is int)
         self._busy = {line for line, count in repeats.items() if count >= BUSY_REPEATS}

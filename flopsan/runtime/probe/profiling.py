@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import fx, schedule
-from .hooks import Call, Scaled
+from .hooks import Call, Scaled, is_batch
 from .sampler import Sampler
 from .settings import Settings
 from .task import Process, Task
@@ -30,7 +30,6 @@ class Profiling(Task):
         self._window: Window | None = None
         self._windows_opened = 0
         self._calls: dict[int, tuple[Any, Call, int]] = {}  # each model's first profiled call, for FX
-        self._samples: list[Any] = []
         self._collections: dict[int, int] = {}
         self._loaded = self._fed = 0
         self._first_model: Any = None
@@ -54,7 +53,6 @@ class Profiling(Task):
         self._timing = "windows" not in self.plan and not self.plan.get("whole")
         self._wanted: set[int] = set(self.plan.get("windows", ()))
         self._first = 0  # the first step to time, once there are steps
-        self._samples = [{**entry, "step": -1} for entry in self._samples]  # another signal's steps
 
     def setting(self, name: str, subject: Any) -> None:
         self._settings.made(name, subject)
@@ -86,18 +84,20 @@ class Profiling(Task):
             self._calls.setdefault(id(module), (module, example, self.process.project.stack()))
 
     def leave(self, phase: str, subject: Any, result: Any) -> None:
-        if phase == "loader" and not isinstance(subject, str):
+        if is_batch(phase, subject):
             self._loaded += batch_size(result)
+        elif phase == "loader":
+            self._settings.opened(subject, result)
 
     def _take_samples(self, step: int) -> None:
-        self._samples.append(
-            {
-                "step": step,
-                "samples": self._sampler.take(),
-                "collections": list(self._collections.items()),
-                "batch": self._loaded or self._fed,
-                "shapes": self._shapes,
-            }
+        # Written at once: kept here, they would set off collections that the job alone does not.
+        self.journal.write(
+            "samples",
+            step=step,
+            samples=self._sampler.take(),
+            collections=list(self._collections.items()),
+            batch=self._loaded or self._fed,
+            shapes=self._shapes,
         )
         self._collections, self._loaded, self._fed, self._first_model, self._shapes = {}, 0, 0, None, []
 
@@ -148,8 +148,9 @@ class Profiling(Task):
 
     def _end_timing(self, drain_ns: int) -> None:
         self._timing = False
+        wanted = self.plan.get("steps")
         self.journal.write(
-            "timed", first=self._first, durations=self._durations, drain_ns=drain_ns, steps=self._samples
+            "timed", first=self._first, durations=self._durations, drain_ns=drain_ns, most=wanted
         )
 
     def _open(self) -> None:
@@ -166,8 +167,8 @@ class Profiling(Task):
             self._take_samples(-1)
             self._end_timing(0)
         if self._window is not None:
-            if self.plan.get("whole"):
-                self._window.step_ended(0, None)
+            if self.plan.get("whole") or self._window.overflowed:
+                self._window.step_ended(min(self._wanted, default=0), None)
             self._close()
         self.journal.write("settings", settings=self._settings.describe())
         self.journal.write("stacks", stacks=self.process.project.stacks)

@@ -16,15 +16,17 @@ class Settings:
         self._project = project
         self._modes: dict[str, int] = {}
         self._optimizers: dict[int, tuple[weakref.ref[Any], int]] = {}
-        self._loaders: dict[int, dict[str, Any]] = {}  # by the id of the dataset, which its iterators hold
+        self._loaders: dict[int, dict[str, Any]] = {}
+        self._loader_of: dict[int, int] = {}  # by the id of an iterator
         self._stepped_at: dict[int, set[int]] = {}
 
     def made(self, name: str, subject: Any) -> None:
         stack = self._project.stack()
+        self._loader_of.pop(id(subject), None)  # the id was a dead iterator's
         if name == "optimizer":
             self._optimizers[id(subject)] = (weakref.ref(subject), stack)
         elif name == "loader":
-            self._loaders[id(subject.dataset)] = {
+            self._loaders[id(subject)] = {
                 "name": name,
                 "stack": stack,
                 "workers": subject.num_workers,
@@ -33,9 +35,13 @@ class Settings:
         elif name != "anomaly" or torch.is_anomaly_enabled():
             self._modes[name] = stack
 
+    def opened(self, loader: Any, iterator: Any) -> None:
+        self._loader_of[id(iterator)] = id(loader)
+
     def used(self, subject: Any) -> None:
         """An optimizer is stepped, or a loader read, here."""
-        self._stepped_at.setdefault(id(subject), set()).add(self._project.stack())
+        key = self._loader_of.get(id(subject), id(subject))
+        self._stepped_at.setdefault(key, set()).add(self._project.stack())
 
     def describe(self) -> list[dict[str, Any]]:
         settings: list[dict[str, Any]] = [{"name": name, "stack": at} for name, at in self._modes.items()]
@@ -50,6 +56,16 @@ class Settings:
         return settings
 
 
+def _is_fusable(parameter: Any, optimizer: Any) -> bool:
+    """The CPU's fused kernels ignore strides, and its SGD skips most elements of a 16-bit tensor."""
+    if not parameter.is_floating_point() or (parameter.grad is not None and parameter.grad.is_sparse):
+        return False
+    if not parameter.is_cpu:
+        return True
+    dense = parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+    return bool(dense and not (isinstance(optimizer, torch.optim.SGD) and parameter.element_size() < 4))
+
+
 def _optimizer_facts(optimizer: Any) -> dict[str, Any]:
     groups = optimizer.param_groups
     parameters = [parameter for group in groups for parameter in group["params"]]
@@ -57,7 +73,8 @@ def _optimizer_facts(optimizer: Any) -> dict[str, Any]:
         "name": "optimizer",
         "kind": type(optimizer).__name__,
         "fused": all(group.get("fused") for group in groups),
-        "can_fuse": "fused" in optimizer.defaults and all(each.is_floating_point() for each in parameters),
+        "can_fuse": "fused" in optimizer.defaults
+        and all(_is_fusable(each, optimizer) for each in parameters),
         "groups": len(groups),
         "tensors": sum(each.requires_grad for each in parameters),
     }

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 from .hooks import Call, Hooks
 from .journal import Journal
@@ -26,6 +27,7 @@ class Process:
     models: Models
     ticker: Ticker
     finder: StepFinder
+    stop: Callable[[], NoReturn]  # finish the task now, in the middle of a step
 
 
 class Task:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from types import FrameType
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ from .task import Process
 ANCHOR = "flopsan.anchor"
 # The first range after a long op runs on cold caches; flopsan keeps the narrowest of these.
 ANCHORS_AT_A_TIME = 4
+# A line or a module call brings several events, and a million events take a minute to export and read.
+MOST_MARKS = 150_000
+LONGEST_NS = 120_000_000_000
 
 
 class Window:
@@ -38,9 +42,22 @@ class Window:
         hooks.module_marks = []
         hooks.phase_marks = [each for phase in hooks.phases for each in (time.perf_counter_ns(), phase)]
         self._anchor()
-        process.ticker.on_tick = self.tracer.on_tick
+        self.overflowed = False
+        self._opened_ns = time.perf_counter_ns()
+        process.ticker.on_tick = self._on_tick
         self.tracer.start()
         self._step_began_ns = time.perf_counter_ns()
+
+    def _on_tick(self, frame: FrameType, ticks: int) -> None:
+        self.tracer.on_tick(frame, ticks)
+        marks = len(self._process.hooks.module_marks or ()) // 4 + self.tracer.long_lines
+        if marks > MOST_MARKS or time.perf_counter_ns() - self._opened_ns > LONGEST_NS:
+            self.overflowed = True
+            self._process.journal.write(
+                "warning",
+                message="The profile was cut short to bound its size, so counts and FLOPs are estimates.",
+            )
+            self._process.stop()
 
     def _anchor(self) -> None:
         """Read our clock inside profiler ranges, which ties the two clocks together."""
