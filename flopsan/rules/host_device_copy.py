@@ -20,6 +20,8 @@ from flopsan.runtime.schema import NONE
 DIRECTIONS = {"HtoD": "to the GPU", "DtoH": "to the host"}
 # Reading one number is a sync. The bus is not what it waits for.
 SCALAR_READS = ("aten::item", "aten::_local_scalar_dense", "aten::is_nonzero")
+# The host's part of a copy takes at most this many times the transfer; any more is another wait.
+STAGING = 2.0
 # This many large uploads from one statement in one step is a model's weights, not a batch.
 WEIGHT_TENSORS = 16
 
@@ -32,7 +34,9 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
     for direction, towards in DIRECTIONS.items():
         for place, own in events_by_statement(profile, copies[copies["name"].str.contains(direction)]):
             launches = own.loc[own["parent"] != NONE, "parent"]
-            slices = profile.slices_of(own["id"]) | (profile.slices_of(launches) & idle)
+            exposed, staging = profile.slices_of(own["id"]), profile.slices_of(launches) & idle
+            most_ns = STAGING * float(own["duration_ns"] @ profile.weights[own["id"]])
+            slices = exposed + staging * min(1.0, most_ns / max(1.0, profile.cost_ns(staging)))
             count = profile.count(own["id"])
             sized = own[own["size_bytes"] != NONE]
             size_bytes = round(float(sized["size_bytes"] @ profile.weights[sized["id"]])) or None

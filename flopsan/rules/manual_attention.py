@@ -46,7 +46,8 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
         if drops and not profile.on_gpu:
             yield Claim(np.zeros(len(profile.slices)), place, "", excuse=NO_KERNEL)
             continue
-        first, softmax, last = (events.loc[each] for each in patterns[0])
+        largest = max(patterns, key=lambda pattern: prod(flat_shapes(events.at[pattern[1], "shapes"])[0]))
+        first, softmax, last = (events.loc[each] for each in largest)
         ends = [profile.place(first["stack"]), profile.place(last["stack"])]
         spelt_here = "softmax" in profile.text(place).lower() or ends[0] != ends[1]
         count = profile.count(pattern[1] for pattern in patterns)

@@ -45,7 +45,7 @@ class _Arguments(msgspec.Struct, gc=False):
     correlation: int = NONE
     device: int = NONE
     stream: int | str = NONE
-    bytes: int = NONE
+    bytes: int | str = NONE
 
 
 class _Event(msgspec.Struct, gc=False):
@@ -77,7 +77,9 @@ def read_trace(path: Path) -> pd.DataFrame:
 
     def text(raw: msgspec.Raw) -> str:
         key = bytes(raw)
-        return texts.get(key) or texts.setdefault(key, key.decode(errors="replace"))
+        if key not in texts:  # in one spelling, however the trace was laid out
+            texts[key] = msgspec.json.format(key, indent=0).decode(errors="replace") if key else ""
+        return texts[key]
 
     rows = []
     for event in events:
@@ -92,7 +94,7 @@ def read_trace(path: Path) -> pd.DataFrame:
             (
                 *(kind, event.name, _nanoseconds(event.ts), max(0, round(event.dur * 1000))),
                 NONE if kind in DEVICE_KINDS else _number(event.tid),
-                *(device, _number(args.stream), args.correlation, args.sequence, size),
+                *(device, _number(args.stream), args.correlation, args.sequence, _number(size)),
                 *(text(args.shapes), text(args.dtypes), text(args.scalars)),
             )
         )
