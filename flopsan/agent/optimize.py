@@ -11,6 +11,7 @@ from flopsan.agent.analysis import Analysis
 from flopsan.agent.candidates import proposals_for, read_file
 from flopsan.agent.gate import Gate, Verdict
 from flopsan.agent.speedup import Speedup
+from flopsan.errors import FlopsanError
 from flopsan.rewriters.catalogue import REWRITES
 from flopsan.rewriters.engine import Proposal
 from flopsan.rewriters.patch import apply_proposals, unified_diff
@@ -108,7 +109,10 @@ def optimize_job(analysis: Analysis, gate: Gate, levels: Collection[str], apply:
         result = Optimization(analysis, tuple(candidates), final.speedup, patch, False)
     store.write_document(analysis.folder, "optimization", result.to_json())
     if apply and result.patch:
-        apply_proposals(analysis.root, proposals)
+        try:
+            apply_proposals(analysis.root, proposals)
+        except FlopsanError as error:
+            raise FlopsanError(f"{error} The result is kept in {result.patch}.") from None
         result = replace(result, applied=True)
         store.write_document(analysis.folder, "optimization", result.to_json())
     return result

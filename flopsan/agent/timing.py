@@ -22,6 +22,8 @@ from flopsan.runtime.launch import POLL_S, Edits, Launch
 TURN_NS = 100_000_000  # long enough that waking up, and a GPU's sync, are lost in it
 TURNS = 24
 FEWEST_TURNS = 4
+MOST_TURNS = 96
+UNCLEAR_ROUND_NS = 8_000_000_000
 ROUND_NS = 40_000_000_000  # for one side; a job with slow steps takes fewer turns
 MOST_ROUNDS = 3
 # Once the gain is surely below this, more rounds could not make it worth a patch.
@@ -54,12 +56,15 @@ def _is_clear(speedup: Speedup) -> bool:
     return speedup.low > WORTH_A_PATCH or speedup.high < WORTH_A_PATCH
 
 
-def _is_plain(turns: list[Pair], bench: Bench) -> bool:
-    """Whether a gain is so large and so steady that the rest of the round would add little."""
-    if bench.spiky or len(turns) < TURNS // 2 or len(turns) % 2:
+def _round_is_over(turns: list[Pair], planned: int, spiky: bool) -> bool:
+    """Turns are cheap beside launches, so a round goes on while it is unclear, and ends early when plain."""
+    if len(turns) < (planned if spiky else min(planned, TURNS // 2)) or len(turns) % 2:
         return False
     speedup = from_turns([turns])
-    return speedup.low > speedup.high / speedup.low
+    if len(turns) < planned:
+        return speedup.low > speedup.high / speedup.low
+    spent_ns = max(map(sum, zip(*turns, strict=True)))
+    return _is_clear(speedup) or len(turns) >= MOST_TURNS or spent_ns > UNCLEAR_ROUND_NS
 
 
 def _lengths(bench: Bench) -> tuple[int, int]:
@@ -81,8 +86,8 @@ def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str) -> Timing | 
             bench.progress(f"{doing}: starting both")
             players = (first, second)
             alive = [player.take_turn(None) is not None for player in players]
-            while all(alive) and len(turns) < count and not _is_plain(turns, bench):
-                bench.progress(f"{doing}: round {len(rounds) + 1}, turn {len(turns) + 1} of {count}")
+            while all(alive) and not _round_is_over(turns, count, bench.spiky):
+                bench.progress(f"{doing}: round {len(rounds) + 1}, turn {len(turns) + 1}")
                 order = players if len(turns) % 2 else players[::-1]
                 taken = {player: player.take_turn(size) for player in order}
                 alive = [each is not None for each in taken.values()]

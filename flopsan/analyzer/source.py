@@ -119,7 +119,7 @@ class _Structure(cst.CSTVisitor):
         elif isinstance(node, (cst.For, cst.While)):
             self._add_loop(node)
         elif isinstance(node, (cst.If, cst.With)):
-            last = node.test if isinstance(node, cst.If) else node.items[-1]
+            last = node.whitespace_after_test if isinstance(node, cst.If) else node.whitespace_before_colon
             self.statements.append(Span(self._span(node)[0], self._span(last)[1]))
         elif isinstance(node, cst.BaseSmallStatement):
             self.statements.append(Span(*self._span(node)))
@@ -132,9 +132,9 @@ class _Structure(cst.CSTVisitor):
     def _add_loop(self, node: cst.For | cst.While) -> None:
         code = self._module.code_for_node
         if isinstance(node, cst.For):
-            last, header = node.iter, f"for {code(node.target)} in {code(node.iter)}"
+            header = f"for {code(node.target)} in {code(node.iter)}"
         else:
-            last, header = node.test, f"while {code(node.test)}"
+            header = f"while {code(node.test)}"
         line, end_line = self._span(node)
         self.loops.append(Loop(line, end_line, " ".join(header.split()), self._span(node.body)[0]))
-        self.statements.append(Span(line, self._span(last)[1]))
+        self.statements.append(Span(line, self._span(node.whitespace_before_colon)[1]))

@@ -37,11 +37,16 @@ class Marker:
         if not later:
             return source
         statement = min(later, key=lambda each: (each.lineno, each.col_offset))
-        encoding, _ = tokenize.detect_encoding(io.BytesIO(source).readline)
+        # Python itself reads a coding line that holds bytes of the coding it declares; tokenize does not.
+        encoding, _ = tokenize.detect_encoding(io.BytesIO(_as_utf8(source)).readline)
         lines = source.decode(encoding).encode().splitlines(keepends=True)  # offsets count UTF-8 bytes
         text, column = lines[statement.lineno - 1], statement.col_offset
         lines[statement.lineno - 1] = text[:column] + _CALL + text[column:]
         return b"".join(lines).decode().encode(encoding)
+
+
+def _as_utf8(source: bytes) -> bytes:
+    return source.decode(errors="replace").encode()
 
 
 def find_marker(place: str, root: Path, cwd: Path) -> Marker:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import json
 
-from . import redirect, seeds, trackers
+from . import collector, redirect, seeds, trackers
 from .imports import after_import
 from .lines import Coverage
 from .project import Project
@@ -19,6 +19,7 @@ def attach(plan_path: str) -> None:
     if "task" not in plan:
         return
     seeds.seed_python()
+    collector.install()
     project = Project(plan["roots"])
     coverage = Coverage(project, plan.get("watch", ()))
     # A line marked by --step-at may run before torch is imported, or in a process that never imports it.

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 import torch
 
-from . import private
+from . import collector, private
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -44,7 +44,7 @@ class Hooks:
         self._wrap(torch.utils.data.DataLoader, "__iter__", "loader", subject=_itself)
         if iterator := private.loader_iterator_class():
             self._wrap(iterator, "__next__", "loader", subject=_itself)
-        self._wrap(gc, "collect", "collector")
+        self._wrap(collector, "collect", "collector")
         self._wrap(torch.cuda, "empty_cache", "collector")
         self._wrap(torch, "save", "checkpoint")
         self._watch(torch.optim.Optimizer, "__init__", "optimizer", self._wrap_optimizer)

@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(CURDIR)/$(VENV)/bin
+
+.PHONY: setup test lint demo gpu-check bench
+
+setup: $(VENV)/extras
+
+test: lint
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not gpu"
+
+lint: $(VENV)/extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+demo: $(VENV)/installed
+	@copy=$$(mktemp -d) && cp -R examples/gpt/. "$$copy" && cd "$$copy" \
+	&& echo "A copy of examples/gpt is in $$copy" \
+	&& $(BIN)/flopsan analyze train.py --steps 20 && echo \
+	&& $(BIN)/flopsan optimize train.py --steps 20
+
+gpu-check: $(VENV)/extras
+	@$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch finds no CUDA device here.')"
+	$(BIN)/pytest -v -m gpu
+
+bench: $(VENV)/extras
+	$(BIN)/python benchmarks/placement.py
+	$(BIN)/python benchmarks/planted.py
+	$(BIN)/python benchmarks/gate_noise.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	touch $@
+
+$(VENV)/extras: pyproject.toml constraints.txt | $(BIN)/python
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	touch $(VENV)/installed $@

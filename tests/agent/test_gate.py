@@ -1,0 +1,160 @@
+"""The gate on a real job, with edits whose soundness is known."""
+
+import textwrap
+from dataclasses import replace
+
+import pytest
+
+from flopsan.agent import gate, timing
+from flopsan.agent.bench import Bench
+from flopsan.agent.sameness import ParityCheck
+from flopsan.agent.speedup import Speedup
+from flopsan.agent.timing import Memory, Timing
+from flopsan.rewriters.engine import Proposal
+from flopsan.runtime import store
+from flopsan.runtime.job import resolve_job
+from flopsan.runtime.launch import no_progress
+
+JOB = """
+import copy, sys, time
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.norm, self.head = nn.Linear(16, 48), nn.BatchNorm1d(10), nn.Linear(16, 4)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        y = (q @ k.transpose(1, 2) / 4).softmax(-1) @ v
+        return self.head(F.dropout(self.norm(y), 0.1, self.training))
+
+model = Model()
+average = copy.deepcopy(model)
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0.1)
+scaler = torch.amp.GradScaler("cpu", init_scale=256, enabled="narrow" in sys.argv)
+for step in range(10_000):
+    with torch.autocast("cpu", enabled="narrow" in sys.argv):
+        loss = model(torch.randn(8, 10, 16)).float().square().mean()
+    optimizer.zero_grad()
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    average.head.weight.data.lerp_(model.head.weight.data, 0.1)
+    if step == 9_999:
+        print("done")
+"""
+BY_HAND = "(q @ k.transpose(1, 2) / 4).softmax(-1) @ v"
+SOUND = [
+    (BY_HAND, "F.scaled_dot_product_attention(q, k, v)"),
+    ("weight_decay=0.1", "weight_decay=0.1, fused=True"),
+]
+
+
+def bench_for(project, source, *arguments, signal=("optimizer", 0)):
+    project.write("train.py", source)
+    job = resolve_job("train.py", arguments, cwd=project.folder)
+    return Bench(job, store.new_run(job.root), no_progress, signal, 3, 10, 50_000_000, 1, False, 1, True)
+
+
+def edit(*replacements, source=JOB):
+    before = after = textwrap.dedent(source).lstrip("\n")
+    for old, new in replacements:
+        assert old in after
+        after = after.replace(old, new)
+    return [Proposal("train.py", before.encode(), after.encode(), (), ())]
+
+
+@pytest.fixture(scope="module")
+def check(module_project):
+    return ParityCheck(bench_for(module_project, JOB))
+
+
+def test_the_same_mathematics_in_another_order_passes(check):
+    assert check.check(edit(*SOUND), "").ok
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "difference"),
+    [
+        ("/ 4)", "/ 4.2)", "step 0, output of Model"),
+        ("lr=1e-2", "lr=1.01e-2", "step 0, update Model."),
+        ("weight_decay=0.1", "weight_decay=0.0", "step 0, update Model."),
+        ("0.1, self.training", "0.1, True", "step 1, output of Model in eval mode"),
+        ("@ v\n", "@ (v / 2 + v.detach() / 2)\n", "step 0, gradient Model.qkv"),
+        ("data, 0.1)", "data, 0.2)", "state uncalled Model.head.weight"),
+        ("range(10_000)", "range(7)", "the job ran 7 steps, not 16"),
+    ],
+)
+def test_a_wrong_edit_is_refused_at_its_first_difference(check, old, new, difference):
+    parity = check.check(edit((old, new)), "")
+    assert not parity.ok
+    assert difference in parity.first_difference
+
+
+def test_an_edit_that_never_ran_is_unverified(check):
+    parity = check.check(edit(('print("done")', "model.zero_grad()")), "")
+    assert not parity.ok
+    assert "train.py:29" in parity.unverified
+
+
+def test_a_job_in_bfloat16_with_a_scaler_gets_limits_that_fit(project):
+    check = ParityCheck(bench_for(project, JOB, "narrow"))
+    assert check.check(edit(*SOUND), "").ok
+    assert not check.check(edit(("/ 4)", "/ 2)")), "").ok
+
+
+def test_a_job_that_differs_from_itself_is_not_judged(project):
+    source = LOGGING.replace("ones(4)", "ones(4) * os.getpid()").replace("sys.argv[1]", "os.devnull")
+    check = ParityCheck(bench_for(project, source, signal=("module", 0)))
+    assert "differs from itself" in check.check(edit(source=source), "").unverified
+
+
+LOGGING = """
+import os, sys, time, torch
+model = torch.nn.Linear(4, 4)
+while True:
+    model(torch.ones(4))
+    with open(sys.argv[1], "a") as log:
+        log.write("A")
+"""
+
+
+@pytest.mark.parametrize(
+    ("fits_twice", "pattern"), [(True, "BAAB" * 2), (False, "A" * 10 + "B" * 20 + "A" * 10)]
+)
+def test_the_two_sides_alternate_over_the_same_steps(
+    project, tmp_path_factory, monkeypatch, fits_twice, pattern
+):
+    monkeypatch.setattr(timing, "_lengths", lambda bench: (1, 8) if not fits_twice else (1, 4))
+    monkeypatch.setattr(timing, "_is_clear", lambda speedup: True)
+    log = tmp_path_factory.mktemp("order") / "log.txt"
+    bench = bench_for(project, LOGGING, str(log), signal=("module", 0))
+    bench = replace(
+        bench, job=replace(bench.job, allow_write=(log.parent,)), fits_twice=fits_twice, first_step=4
+    )
+    result = timing.measure(bench, {}, {"train.py": edit(('"A"', '"B"'), source=LOGGING)[0].after}, "")
+    assert log.read_text().endswith(pattern)
+    assert result.speedup.low < result.speedup.ratio < result.speedup.high
+    assert result.before.host_bytes > 0
+
+
+@pytest.mark.parametrize(
+    ("interval", "device_gigabytes", "verdict"),
+    [
+        ((1.05, 1.2), 19.3, "faster"),
+        ((0.98, 1.2), 19.3, "no-change"),
+        ((0.8, 0.95), 19.3, "slower"),
+        ((2, 2.2), 23.5, "over-budget"),
+    ],
+)
+def test_a_verdict_follows_the_interval_and_the_memory(
+    project, monkeypatch, interval, device_gigabytes, verdict
+):
+    before, after = Memory(10**9, 19.3e9), Memory(10**9, device_gigabytes * 1e9)
+    monkeypatch.setattr(
+        gate, "measure", lambda *_: Timing(Speedup(sum(interval) / 2, *interval), before, after)
+    )
+    assert gate.Gate(bench_for(project, JOB)).time([], edit(), "").name == verdict

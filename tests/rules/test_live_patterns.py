@@ -1,0 +1,136 @@
+"""Each rule on a real run. These ask what a rule claims and where; benchmarks/ asks how much."""
+
+import pytest
+
+from flopsan.analyzer.graph import build_graph
+from flopsan.analyzer.profile import build_profile
+from flopsan.rules.catalogue import RULES
+from flopsan.runtime import store
+from flopsan.runtime.capture import capture
+from flopsan.runtime.job import resolve_job
+from flopsan.runtime.launch import no_progress
+
+PLANTED = """
+import copy, time
+from gc import collect
+import torch
+from torch import nn
+
+class Data(torch.utils.data.Dataset):
+    def __len__(self):
+        return 9999
+
+    def __getitem__(self, index):
+        time.sleep(0.01)  # input-bound
+        return torch.randn(12, 16)
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Linear(16, 16) for _ in range(30)))
+        self.library = nn.MultiheadAttention(16, 2, batch_first=True)
+
+    def forward(self, x):
+        table = torch.arange(400_000.0).sin()  # recomputed-constant
+        x = x + table[:16]
+        noise = torch.randn(300, 300).sin().mean()
+        filled = torch.ones(300, 300).cumsum(0)
+        filled[0, 0] = x.mean()
+        x = self.layers(x) + noise + filled.cos().mean()
+        scores = torch.einsum("bid,bjd->bij", x, x) / 4  # manual-attention
+        x = torch.bmm(scores.softmax(-1), x)
+        x = self.library(x, x, x)[0]  # manual-attention
+        halves = x.chunk(2, -1)
+        return torch.cat([halves[1], halves[0]], -1).softmax(-1)
+
+def prepare_batch(batch):
+    time.sleep(0.02)  # input-bound
+    return batch
+
+model = Model()
+average = copy.deepcopy(model)
+optimizer = torch.optim.Adam(model.parameters())  # unfused-optimizer
+torch.autograd.set_detect_anomaly(True)  # debug-mode
+for batch in torch.utils.data.DataLoader(Data(), batch_size=2):
+    model(prepare_batch(batch)).square().mean().backward()
+    optimizer.step()
+    for slow, fast in zip(average.parameters(), model.parameters()):  # per-parameter-loop
+        slow.data.mul_(0.9).add_(fast.data, alpha=0.1)
+    rows = torch.zeros(1, 999)
+    for _ in range(40):
+        rows = torch.cat([rows, torch.ones(1, 999)])  # cat-in-loop
+    best = copy.deepcopy(model)  # host-overhead
+    torch.save(rows.repeat(20, 1), "rows.pt")  # checkpoint-stall
+    collect()  # collector-in-loop
+"""
+
+
+def claims_of(project, script, arguments=()):
+    job = resolve_job(script, arguments, cwd=project.folder)
+    profile = build_profile(capture(job, store.new_run(job.root), 10, 0, no_progress), job.root)
+    graph = build_graph(profile, script)
+    return {rule.name: list(rule.find(profile, graph)) for rule in RULES}
+
+
+@pytest.fixture(scope="module")
+def planted(module_project):
+    module_project.write("train.py", PLANTED)
+    return claims_of(module_project, "train.py")
+
+
+def marked(rule):
+    return {
+        number for number, line in enumerate(PLANTED.lstrip().splitlines(), 1) if line.endswith(f"# {rule}")
+    }
+
+
+@pytest.mark.parametrize(
+    "rule", [rule.name for rule in RULES if rule.name not in ("host-overhead", "plan-rebuild")]
+)
+def test_a_rule_claims_its_planted_lines_and_no_other(planted, rule):
+    assert {claim.place.line for claim in planted[rule]} == marked(rule)
+    assert all(claim.slices.any() for claim in planted[rule])
+
+
+def test_a_walk_over_the_model_is_named(planted):
+    walks = [claim for claim in planted["host-overhead"] if "deepcopy copies" in claim.message]
+    assert {claim.place.line for claim in walks} == marked("host-overhead")
+
+
+def test_attention_in_a_library_gets_advice_and_no_rewrite(planted):
+    own, library = sorted(planted["manual-attention"], key=lambda claim: claim.place.line)
+    assert (own.rewrite, own.place.end_line - own.place.line) == ("sdpa", 1)
+    assert library.rewrite is None
+    assert "need_weights=False" in library.message
+
+
+def test_collections_are_counted_over_the_timed_steps(planted):
+    assert [claim.count for claim in planted["collector-in-loop"]] == [10]
+
+
+def test_a_line_that_is_slow_on_each_new_shape_is_a_rebuilt_plan(project):
+    project.write(
+        "infer.py",
+        """
+        import time, torch
+        plans = set()
+        class Planned(torch.nn.Linear):
+            def forward(self, x):
+                if x.shape not in plans:
+                    plans.add(x.shape)
+                    time.sleep(0.3)
+                return super().forward(x)
+        model = Planned(4, 4)
+        for step in range(999):
+            model(torch.ones(1 + step // 3, 4))
+        """,
+    )
+    claims = claims_of(project, "infer.py")["plan-rebuild"]
+    assert project.line("infer.py", "sleep") in {claim.place.line for claim in claims}
+
+
+def test_a_well_written_job_is_offered_no_rewrite(project):
+    project.copy_example("classifier")
+    claims = claims_of(project, "train.py", ["--length", "16"])
+    assert [claim for found in claims.values() for claim in found if claim.rewrite] == []
+    assert claims["recomputed-constant"] == claims["cat-in-loop"] == claims["per-parameter-loop"] == []
