@@ -48,7 +48,7 @@ import torch
 from torch import nn
 layer = lambda width: nn.Sequential(nn.LazyConv2d(width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU())
 model = nn.Sequential(*(layer(32) for _ in range(8)))
-loss = lambda: model(torch.randn(16, 3, 32, 32)).mean()
+loss = lambda: model(torch.randn(32, 3, 32, 32)).mean()
 loss()
 """,
     "Hugging Face GPT-2": """
@@ -71,7 +71,7 @@ import torch
 model = torch.nn.Linear(8, 8)
 def loss():
     x = model(torch.ones(8))
-    for _ in range(1000):
+    for _ in range(400):
 """
     + "".join(f"        x = x.{name}()\n" for name in UNARY)
     + "    return x.sum()\n",

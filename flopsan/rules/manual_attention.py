@@ -7,6 +7,7 @@ cost is all that touches the scores, less the products' arithmetic, which a fuse
 from __future__ import annotations
 
 import itertools
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
@@ -93,15 +94,28 @@ def _patterns(profile: Profile) -> Iterator[tuple[int, int, int]]:
     for position, row in enumerate(rows):
         if row.name not in SOFTMAXES:
             continue
-        scores = prod(factors[position][0])
+        scores, keys = prod(factors[position][0]), _key_lengths(factors[position][0], row.scalars)
         before, after = (
-            list(itertools.takewhile(lambda each: rows[each].name in PRODUCTS, near))
+            [
+                (rows[each].id, *factors[each])
+                for each in itertools.takewhile(lambda each: rows[each].name in PRODUCTS, near)
+                if rows[each].step == row.step
+            ]
             for near in (range(position - 1, -1, -1)[:REACH], range(position + 1, len(rows))[:REACH])
         )
-        makers = [each for each in before if prod(factors[each][0][:-1]) * factors[each][1][-1] == scores]
-        users = [each for each in after if scores in map(prod, factors[each])]
+        # The first product lays the keys out along one side, and the second sums over them.
+        makers = [n for n, a, b in before if prod(a[:-1]) * b[-1] == scores and keys & {a[-2], b[-1]}]
+        users = [n for n, a, b in after if scores in (prod(a), prod(b)) and a[-1] in keys]
         if makers and users:
-            yield rows[makers[0]].id, row.id, rows[users[0]].id
+            yield makers[0], row.id, users[0]
+
+
+def _key_lengths(shape: list[int], scalars: str) -> set[int]:
+    """The length of the axis that a softmax runs over; of every axis, if the trace does not say which."""
+    try:
+        return {shape[int(json.loads(scalars)[1])]}
+    except (ValueError, IndexError):
+        return set(shape)
 
 
 def _on_scores(profile: Profile, first: int, softmax: int, last: int) -> pd.DataFrame:
