@@ -14,11 +14,11 @@ from flopsan.rules.catalogue import RULES
 from flopsan.rules.engine import Cleared, Finding, Unexplained, diagnose
 from flopsan.runtime import store
 from flopsan.runtime.capture import capture
+from flopsan.runtime.frames import SCHEMA_VERSION
 from flopsan.runtime.job import Job
 from flopsan.runtime.launch import Progress
 from flopsan.runtime.provenance import dirty_diff, provenance
 from flopsan.runtime.recording import Recording
-from flopsan.runtime.schema import SCHEMA_VERSION
 
 
 @dataclass(frozen=True)

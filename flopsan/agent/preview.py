@@ -15,7 +15,7 @@ from flopsan.rewriters.catalogue import REWRITES
 from flopsan.rewriters.engine import Change, Declined, Proposal, Rewrite, propose
 from flopsan.rewriters.patch import unified_diff
 from flopsan.rules.catalogue import RULES
-from flopsan.runtime.schema import SCHEMA_VERSION
+from flopsan.runtime.frames import SCHEMA_VERSION
 
 NOT_SOURCE = frozenset({"site-packages", "node_modules", "__pycache__"})
 

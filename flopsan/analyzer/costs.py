@@ -10,9 +10,9 @@ from statistics import median
 import numpy as np
 import pandas as pd
 
+from flopsan.runtime.frames import NONE
 from flopsan.runtime.probe import schedule
 from flopsan.runtime.probe.sampler import TICK_NS
-from flopsan.runtime.schema import NONE
 
 KEY = ["host_stack", "host_phase"]
 # The profiler adds a few microseconds to an op, so a stretch this long inside one is the op's own.

@@ -14,7 +14,7 @@ import pandas as pd
 
 from flopsan.analyzer.op_nodes import add_node, add_ops, add_schedule
 from flopsan.analyzer.profile import Place, Profile
-from flopsan.runtime.schema import NONE
+from flopsan.runtime.frames import NONE
 
 JOB = "job"
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flopsan.runtime.schema import NONE
+from flopsan.runtime.frames import NONE
 
 Ints = NDArray[np.int64]
 

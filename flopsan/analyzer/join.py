@@ -9,7 +9,7 @@ import pandas as pd
 
 from flopsan.analyzer.flops import event_flops
 from flopsan.analyzer.intervals import Ints, Owners, nest, outermost, pick
-from flopsan.runtime.schema import DEVICE_KINDS, HOST_KINDS, NONE
+from flopsan.runtime.frames import DEVICE_KINDS, HOST_KINDS, NONE
 
 BACKWARD_NODE = "autograd::engine::evaluate_function: "
 # Where the probe marked no phases, torch's own ranges do.

@@ -14,8 +14,8 @@ from flopsan.analyzer.flops import flat_shapes, fx_flops
 from flopsan.analyzer.intervals import pick
 from flopsan.analyzer.join import BACKWARD_NODE, starts_with
 from flopsan.analyzer.profile import Place, Profile
+from flopsan.runtime.frames import NONE
 from flopsan.runtime.recording import FxGraph, FxOp
-from flopsan.runtime.schema import NONE
 
 # dynamo's graphs keep Python's names for operators.
 ATEN_NAMES = {

@@ -17,8 +17,8 @@ from flopsan.analyzer.intervals import outermost, pick
 from flopsan.analyzer.join import join
 from flopsan.analyzer.slices import cut_slices
 from flopsan.analyzer.source import Source, read_sources
+from flopsan.runtime.frames import NONE
 from flopsan.runtime.recording import Recording, Setting
-from flopsan.runtime.schema import NONE
 
 Mask = NDArray[np.bool_]
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from flopsan.analyzer.intervals import Ints, Owners, cover, pick
 from flopsan.analyzer.join import owners_of, starts_with, step_at
-from flopsan.runtime.schema import DEVICE_KINDS, HOST_KINDS, NONE
+from flopsan.runtime.frames import DEVICE_KINDS, HOST_KINDS, NONE
 
 COLLECTIVE_KERNELS = ("nccl", "rccl", "msccl", "void nccl", "void rccl")
 

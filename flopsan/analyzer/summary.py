@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from flopsan.analyzer.gpus import peak_flops
 from flopsan.analyzer.intervals import union_ns
 from flopsan.analyzer.profile import Profile
+from flopsan.runtime.frames import DEVICE_KINDS, NONE
 from flopsan.runtime.probe import schedule
-from flopsan.runtime.schema import DEVICE_KINDS, NONE
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import pandas as pd
 from flopsan.analyzer.flops import flat_shapes
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.rules.rule import Claim, Rule, events_by_statement, how_often
-from flopsan.runtime.schema import NONE
+from flopsan.runtime.frames import NONE
 
 CATS = ("aten::cat",)  # stack, vstack and concatenate all come down to it
 # Keys and values, say, grow in turn at one statement.

@@ -11,7 +11,7 @@ from flopsan.analyzer.intervals import pick
 from flopsan.analyzer.join import BACKWARD_NODE, starts_with
 from flopsan.analyzer.profile import Mask, Profile
 from flopsan.rules.rule import Claim, Rule, how_often
-from flopsan.runtime.schema import NONE
+from flopsan.runtime.frames import NONE
 
 # Anomaly detection tests every gradient with these, directly under the backward node.
 NAN_CHECKS = ("aten::isnan", "aten::_is_any_true", "aten::any", "aten::ne", "aten::item")

@@ -15,7 +15,7 @@ from flopsan import units
 from flopsan.analyzer.intervals import pick
 from flopsan.analyzer.profile import Profile
 from flopsan.rules.rule import Claim, Rule, events_by_statement, how_often
-from flopsan.runtime.schema import NONE
+from flopsan.runtime.frames import NONE
 
 DIRECTIONS = {"HtoD": "to the GPU", "DtoH": "to the host"}
 # Reading one number is a sync. The bus is not what it waits for.

@@ -14,7 +14,7 @@ import numpy as np
 from flopsan.analyzer.join import starts_with
 from flopsan.analyzer.profile import Mask, Place, Profile
 from flopsan.rules.rule import Claim, Rule, by_statement, events_by_statement
-from flopsan.runtime.schema import NONE
+from flopsan.runtime.frames import NONE
 
 WALKS = {
     "copy.deepcopy": "deepcopy copies its argument",

@@ -11,8 +11,8 @@ import networkx as nx
 from flopsan.analyzer.join import starts_with
 from flopsan.analyzer.profile import Mask, Profile
 from flopsan.rules.rule import Claim, Rule
+from flopsan.runtime.frames import NONE
 from flopsan.runtime.recording import Setting
-from flopsan.runtime.schema import NONE
 
 # Every job spends something on its input.
 SMALLEST_SHARE = 0.05

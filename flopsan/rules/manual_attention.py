@@ -20,7 +20,7 @@ from flopsan.analyzer.flops import flat_shapes
 from flopsan.analyzer.join import starts_with
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.rules.rule import Claim, Rule, how_often, spanning
-from flopsan.runtime.schema import NONE
+from flopsan.runtime.frames import NONE
 
 PRODUCTS = {"aten::bmm": slice(0, 2), "aten::baddbmm": slice(1, 3)}  # and where their factors are
 SOFTMAXES = ("aten::_softmax",)
@@ -97,7 +97,7 @@ def _patterns(profile: Profile) -> Iterator[tuple[int, int, int]]:
         scores, keys = prod(factors[position][0]), _key_lengths(factors[position][0], row.scalars)
         before, after = (
             [
-                (rows[each].id, *factors[each])
+                (int(rows[each].id), factors[each][0], factors[each][1])
                 for each in itertools.takewhile(lambda each: rows[each].name in PRODUCTS, near)
                 if rows[each].step == row.step
             ]

@@ -14,7 +14,7 @@ from flopsan.analyzer.intervals import pick
 from flopsan.analyzer.join import starts_with
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.rules.rule import MOST_LINES, Claim, Rule, events_by_statement, how_often
-from flopsan.runtime.schema import NONE
+from flopsan.runtime.frames import NONE
 
 OVER_PARAMETERS = re.compile(
     r"\bfor\b.*\bin\b.*(param|state_dict|buffers|grads|weights|shadow|\bema|_ema\b|sd\b)",

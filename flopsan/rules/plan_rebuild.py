@@ -15,8 +15,8 @@ from flopsan import units
 from flopsan.analyzer.join import starts_with
 from flopsan.analyzer.profile import Mask, Profile
 from flopsan.rules.rule import Claim, Rule, events_by_statement, how_often
+from flopsan.runtime.frames import NONE
 from flopsan.runtime.probe.schedule import SLOW_EXCESS
-from flopsan.runtime.schema import NONE
 
 # A first call is a rebuild when it takes this many times its repeats, and this much longer.
 JUMP = 4.0

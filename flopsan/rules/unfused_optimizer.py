@@ -14,7 +14,7 @@ import pandas as pd
 from flopsan.analyzer.join import starts_with
 from flopsan.analyzer.profile import Profile
 from flopsan.rules.rule import Claim, Rule
-from flopsan.runtime.schema import NONE
+from flopsan.runtime.frames import NONE
 
 STEP = "Optimizer.step#"
 # For each optimizer that has a fused kernel, how many of the unfused passes that kernel costs.

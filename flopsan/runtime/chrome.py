@@ -10,7 +10,7 @@ import msgspec
 import pandas as pd
 
 from flopsan.errors import FlopsanError
-from flopsan.runtime.schema import DEVICE_KINDS, EVENTS, NONE, table
+from flopsan.runtime.frames import DEVICE_KINDS, EVENTS, NONE, table
 
 KINDS = {
     "cpu_op": "op",

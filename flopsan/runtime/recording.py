@@ -13,9 +13,9 @@ import numpy as np
 import pandas as pd
 
 from flopsan.runtime.chrome import read_trace
+from flopsan.runtime.frames import EVENTS, NONE, SAMPLES, STACKS, STEPS, table
 from flopsan.runtime.journals import Entry, Journal
 from flopsan.runtime.probe import schedule
-from flopsan.runtime.schema import EVENTS, NONE, SAMPLES, STACKS, STEPS, table
 
 ANCHOR = "flopsan.anchor"
 

@@ -1,90 +1,115 @@
-"""The tables of a run. docs/store.md describes every column."""
+"""The tables of one rank. docs/store.md describes every column."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
-import pandas as pd
-import pyarrow as pa
+from flopsan.runtime.table import Float64, Ids, Int16, Int32, Int64, Table
+from flopsan.runtime.texts import Texts
 
 SCHEMA_VERSION = 1
-NONE = -1  # in an integer column: does not apply, or not known. In a text column that is "".
-
-_INT, _TEXT = pa.int64(), pa.string()
-
-EVENTS = pa.schema(
-    [
-        ("id", _INT),
-        ("rank", _INT),
-        ("kind", _TEXT),
-        ("name", _TEXT),
-        ("start_ns", _INT),
-        ("duration_ns", _INT),
-        ("thread", _INT),
-        ("device", _INT),
-        ("stream", _INT),
-        ("correlation", _INT),
-        ("sequence", _INT),
-        ("size_bytes", _INT),
-        ("shapes", _TEXT),
-        ("dtypes", _TEXT),
-        ("scalars", _TEXT),
-        # The join fills in the rest.
-        ("parent", _INT),
-        ("op", _INT),
-        ("forward_op", _INT),
-        ("step", _INT),
-        ("phase", _TEXT),
-        ("module", _TEXT),
-        ("stack", _INT),
-        ("file", _TEXT),
-        ("line", _INT),
-        ("flops", _INT),
-    ]
-)
-STEPS = pa.schema(
-    [
-        ("rank", _INT),
-        ("step", _INT),
-        ("role", _TEXT),
-        ("start_ns", _INT),
-        ("duration_ns", _INT),
-        ("batch", _INT),
-        ("shapes", _TEXT),
-    ]
-)
-STACKS = pa.schema(
-    [("id", _INT), ("caller", _INT), ("file", _TEXT), ("line", _INT), ("function", _TEXT), ("hits", _INT)]
-)
-SAMPLES = pa.schema(
-    [
-        ("rank", _INT),
-        ("step", _INT),
-        ("stack", _INT),
-        ("phase", _TEXT),
-        ("callee", _TEXT),
-        ("leaf", _TEXT),
-        ("duration_ns", _INT),
-        ("calls", _INT),
-    ]
-)
-TABLES = {"events": EVENTS, "steps": STEPS, "stacks": STACKS, "samples": SAMPLES}
 
 HOST_KINDS = ("op", "annotation", "runtime")
 DEVICE_KINDS = ("kernel", "copy", "memset")
 
 
-def table(schema: Any, rows: Sequence[Sequence[Any]], columns: Sequence[str] | None = None) -> pd.DataFrame:
-    """`rows`, which hold `columns`, as a table with all of the schema's columns."""
-    given = dict(zip(columns or schema.names, zip(*rows, strict=True), strict=False))
-    return pd.DataFrame(
-        {
-            field.name: pd.Series(
-                given.get(field.name, NONE if field.type == _INT else ""),
-                index=range(len(rows)),
-                dtype="int64" if field.type == _INT else object,
-            )
-            for field in schema
-        }
-    )
+@dataclass(eq=False)
+class Events(Table):
+    kind: Texts
+    name: Texts
+    start_ns: Int64
+    duration_ns: Int64
+    thread: Int32
+    device: Int16
+    stream: Int32
+    correlation: Int32
+    sequence: Int32
+    size_bytes: Int64
+    shapes: Texts
+    dtypes: Texts
+    scalars: Texts
+    call_stack: Texts
+    # The join fills in the rest.
+    category: Texts
+    parent: Ids
+    op: Ids
+    forward_op: Ids
+    step: Int32
+    phase: Texts
+    module: Texts
+    stack: Ids
+    flops: Int64
+
+
+@dataclass(eq=False)
+class Memory(Table):
+    time_ns: Int64
+    device: Int16
+    allocated_bytes: Int64
+    reserved_bytes: Int64
+
+
+@dataclass(eq=False)
+class Steps(Table):
+    step: Int32
+    role: Texts
+    start_ns: Int64
+    duration_ns: Int64
+    batch: Int64
+    shapes: Texts
+
+
+@dataclass(eq=False)
+class Stacks(Table):
+    caller: Ids
+    file: Texts
+    line: Int32
+    function: Texts
+    hits: Int64
+
+
+@dataclass(eq=False)
+class Samples(Table):
+    step: Int32
+    stack: Ids
+    phase: Texts
+    callee: Texts
+    leaf: Texts
+    duration_ns: Int64
+    calls: Int64
+
+
+@dataclass(eq=False)
+class Slices(Table):
+    start_ns: Int64
+    duration_ns: Int64
+    cost_ns: Float64
+    step: Int32
+    state: Texts
+    event: Ids
+    op: Ids
+    function: Ids
+    stack: Ids
+    phase: Texts
+    module: Texts
+
+
+@dataclass(eq=False)
+class Devices(Table):
+    device: Int16
+    name: Texts
+    capacity_bytes: Int64
+    span_ns: Int64
+    busy_ns: Int64
+    idle_ns: Int64
+
+
+TABLES: dict[str, type[Table]] = {
+    "events": Events,
+    "memory": Memory,
+    "steps": Steps,
+    "stacks": Stacks,
+    "samples": Samples,
+    "slices": Slices,
+    "devices": Devices,
+}

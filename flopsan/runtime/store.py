@@ -15,9 +15,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from flopsan.errors import FlopsanError
+from flopsan.runtime.frames import SCHEMA_VERSION, TABLES
 from flopsan.runtime.job import Job, find_root
 from flopsan.runtime.recording import Recording
-from flopsan.runtime.schema import SCHEMA_VERSION, TABLES
 
 FOLDER = ".flopsan"
 

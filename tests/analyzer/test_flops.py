@@ -6,7 +6,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from flopsan.analyzer.gpus import peak_flops
 from flopsan.analyzer.join import join
 from flopsan.runtime.chrome import read_trace
-from flopsan.runtime.schema import STACKS, STEPS, table
+from flopsan.runtime.frames import STACKS, STEPS, table
 
 
 def traced_flops(work, path):

@@ -6,8 +6,8 @@ from flopsan.analyzer.graph import build_graph
 from flopsan.analyzer.profile import build_profile
 from flopsan.rules.catalogue import RULES
 from flopsan.rules.engine import diagnose
+from flopsan.runtime.frames import EVENTS, SAMPLES, STACKS, STEPS, table
 from flopsan.runtime.recording import Recording
-from flopsan.runtime.schema import EVENTS, SAMPLES, STACKS, STEPS, table
 
 US = 1_000
 EVENT_COLUMNS = (

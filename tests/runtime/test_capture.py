@@ -9,7 +9,7 @@ import pytest
 
 from flopsan import api
 from flopsan.runtime import store
-from flopsan.runtime.schema import SCHEMA_VERSION, TABLES
+from flopsan.runtime.frames import SCHEMA_VERSION, TABLES
 
 MODEL = "import torch\nmodel = torch.nn.Linear(8, 8)\n"
 
