@@ -1,0 +1,59 @@
+"""Turns an Nsight Systems report, whose format is not public, into a SQLite export by running `nsys`."""
+
+from __future__ import annotations
+
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+from flopsan.errors import FlopsanError
+
+REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
+REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
+
+
+def looks_like_report(path: Path) -> bool:
+    """By its first bytes. NVIDIA does not promise those, so its name counts too, unless it is a trace."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(REPORT_MAGIC))
+    except OSError:
+        return False
+    readable = start.lstrip().startswith((b"SQLite", b"\x1f\x8b", b"{", b"["))
+    return start == REPORT_MAGIC or (path.suffix in REPORT_SUFFIXES and bool(start) and not readable)
+
+
+def export_report(path: Path, folder: Path) -> Path:
+    """The export, in `folder`. It holds the recording machine's environment, so delete it once it is read."""
+    report = path.absolute()  # so that a name which starts with "-" is not taken for an option
+    program = shutil.which("nsys")
+    if program is None:
+        by_hand = [
+            "nsys",
+            "export",
+            "--type=sqlite",
+            f"--output={report.with_suffix('.sqlite')}",
+            str(report),
+        ]
+        raise FlopsanError(
+            f"{path} is an Nsight Systems report, which only nsys can read, and nsys is not on PATH: "
+            f"run `{shlex.join(by_hand)}` where it is installed, and analyze the .sqlite file."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    # nsys expands "%" in the name of its output, so it is given a plain one and run in the folder.
+    name = next(f"export-{n}.sqlite" for n in range(2**31) if not (folder / f"export-{n}.sqlite").exists())
+    command = [str(Path(program).absolute()), "export", "--type=sqlite", f"--output={name}", str(report)]
+    export = folder / name
+    try:
+        done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    except OSError as error:
+        raise FlopsanError(f"Cannot run {program} to export {path}: {error.strerror}.") from None
+    if done.returncode or not export.is_file():
+        export.unlink(missing_ok=True)
+        said = (done.stderr.strip() or done.stdout.strip()).decode(errors="replace").splitlines()
+        cause = said[-1].strip().rstrip(".")[:200] if said else f"exit status {done.returncode}"
+        raise FlopsanError(
+            f"nsys could not export {path} ({cause}): it must be no older than the nsys that recorded it."
+        )
+    return export
