@@ -17,6 +17,7 @@ from flopsan.runtime.marker import Marker, find_marker
 
 ROOT_MARKS = ("flopsan.toml", ".git", "pyproject.toml", "setup.py")
 OLDEST_PYTHON = (3, 9)
+PROFILERS = ("torch", "nsys")
 _HAS_TORCH = f"""
 import importlib.util, sys
 sys.exit(sys.version_info < {OLDEST_PYTHON} or not importlib.util.find_spec("torch"))
@@ -33,6 +34,7 @@ class Job:
     allow_write: tuple[Path, ...] = ()
     timeout_s: float | None = None
     marker: Marker | None = None
+    profiler: str = "torch"  # one of PROFILERS
 
     def with_arguments(self, arguments: str) -> Job:
         try:
@@ -62,11 +64,14 @@ def resolve_job(
     allow_write: Sequence[str | os.PathLike[str]] = (),
     timeout_s: float | None = None,
     step_at: str | None = None,
+    profiler: str = "torch",
 ) -> Job:
     """The job that runs `script` with `arguments`, or with no script, the command `arguments`."""
     words = [*([os.fspath(script)] if script is not None else []), *arguments]
     if not words:
         raise FlopsanError("Name the job: a script, as in `train.py -- ARGS`, or a command after `--`.")
+    if profiler not in PROFILERS:
+        raise FlopsanError(f"There is no profiler {profiler!r}: choose {' or '.join(PROFILERS)}.")
     cwd = cwd.resolve()
     interpreter = _interpreter(python, cwd)
     runs_script = script is not None or words[0].endswith(".py")
@@ -90,6 +95,7 @@ def resolve_job(
         allow_write=tuple((cwd / Path(path).expanduser()).resolve() for path in allow_write),
         timeout_s=timeout_s,
         marker=find_marker(step_at, root, cwd) if step_at else None,
+        profiler=profiler,
     )
 
 
