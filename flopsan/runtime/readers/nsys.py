@@ -13,6 +13,7 @@ import numpy as np
 
 from flopsan.errors import FlopsanError
 from flopsan.runtime.readers.database import SQLITE_MAGIC, Database, head, is_gzip, open_database
+from flopsan.runtime.readers.nsys_mend import drop_lost_starts, number_backward_ops
 from flopsan.runtime.readers.nsys_report import export_report, looks_like_report
 from flopsan.runtime.readers.nsys_tables import ID_BITS, MEMORY, RECORD, STILL_OPEN, Records, Tables
 from flopsan.runtime.readers.nvtx import Label
@@ -82,9 +83,8 @@ def read_processes(
         if not chosen:
             raise FlopsanError(_why_nothing(path, database, tables))
         gpus = [_gpus(database, process) for process in chosen]
-        damage = [f"{path.name} is cut short or damaged: it was read as far as it goes."] * database.damaged
         for process, its_gpus in zip(chosen, gpus, strict=True):
-            yield _pid(process), _trace(process, spool, labels, its_gpus, damage, path.name)
+            yield _pid(process), _trace(process, spool, labels, its_gpus, database.damaged, path.name)
 
 
 def _why_nothing(path: Path, database: Database, tables: Tables) -> str:
@@ -174,7 +174,7 @@ def _trace(
     spool: IO[bytes],
     labels: Sequence[Label],
     gpus: dict[int, Gpu],
-    damage: list[str],
+    damaged: bool,
     file: str,
 ) -> Trace:
     builder = Builder(Events.types())
@@ -200,11 +200,14 @@ def _trace(
             **{name: codes[records["label"]] for name, codes in texts.items()},
         )
     events = builder.build(Events)
-    warnings = list(damage)
-    if process.impossible:
+    number_backward_ops(events)
+    warnings = []
+    if damaged:
         warnings.append(
-            f"{file}: left out {_count(process.impossible, 'event')} with an impossible duration."
+            f"{file} is cut short or damaged: read {_count(len(events), 'event')}, as far as it goes."
         )
+    if impossible := process.impossible + drop_lost_starts(events):
+        warnings.append(f"{file}: left out {_count(impossible, 'event')} with an impossible duration.")
     if unclosed:
         warnings.append(
             f"{file}: closed {_count(unclosed, 'NVTX range')} with no end at the end of the trace."
