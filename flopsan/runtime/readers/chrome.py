@@ -1,80 +1,86 @@
-"""Reads a torch.profiler Chrome trace."""
+"""Reads a torch.profiler Chrome trace. docs/trace-formats.md says what is read, mended and refused."""
 
 from __future__ import annotations
 
-import gzip
-import json
 import re
-from decimal import Decimal
+from contextlib import closing
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from flopsan.errors import FlopsanError
-from flopsan.runtime.readers.trace import Advance, Gpu, Trace, no_advance
-from flopsan.runtime.schema import DEVICE_KINDS, Events, Memory
-from flopsan.runtime.table import NONE
-
-KINDS = {
-    **dict.fromkeys(("cpu_op", "operator"), "op"),
-    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), "runtime"),
-    **dict.fromkeys(("gpu_memcpy", "memcpy"), "copy"),
-    **dict.fromkeys(("gpu_memset", "memset"), "memset"),
-    "user_annotation": "annotation",
-    "kernel": "kernel",
-    "python_function": "function",
-    "overhead": "overhead",
-}
-_ANNOTATIONS = ("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)", "DistributedDataParallel.")
-_COLUMNS = (
-    *("kind", "name", "start_ns", "duration_ns", "thread", "device", "stream"),
-    *("correlation", "sequence", "size_bytes", "shapes", "dtypes", "scalars", "call_stack"),
+from flopsan.runtime.readers.chrome_columns import Columns
+from flopsan.runtime.readers.chrome_decode import decode_events
+from flopsan.runtime.readers.chrome_faults import (
+    EXPORT_ADVICE,
+    RECORD_ADVICE,
+    Fault,
+    Faults,
+    Unreadable,
+    warnings,
 )
+from flopsan.runtime.readers.chrome_metadata import read_metadata
+from flopsan.runtime.readers.chrome_times import drop_impossible
+from flopsan.runtime.readers.json_bytes import text_blocks
+from flopsan.runtime.readers.json_split import Splitter
+from flopsan.runtime.readers.trace import Advance, Trace, no_advance
+from flopsan.runtime.schema import Events
 
-
-def _content(path: Path) -> bytes:
-    data = path.read_bytes()
-    return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-
-
-def looks_like_chrome(path: Path) -> bool:
-    return b'"ph"' in _content(path)
+_JSON_START = re.compile(rb"\s*[\[{]")
+# How Kineto begins, or any trace's list of events: enough to tell one that is cut off before its first event.
+_TRACE_START = re.compile(rb'"deviceProperties"\s*:\s*\[|"traceEvents"\s*:\s*\Z')
 
 
 def read_chrome(path: Path, advance: Advance = no_advance) -> Trace:
+    faults = Faults()
     try:
-        whole = json.loads(_content(path), parse_float=Decimal)
-    except (OSError, EOFError, ValueError) as error:
-        raise FlopsanError(f"Cannot read the trace {path}: {error}.") from None
-    whole = whole if isinstance(whole, dict) else {"traceEvents": whole}
-    base_ns = whole.get("baseTimeNanoseconds", 0)
-    rows: list[Any] = []
-    memory: list[Any] = []
-    for event in whole["traceEvents"]:
-        args, name = event.get("args") or {}, event.get("name", "")
-        if name == "[memory]":
-            device = args["Device Id"] if args["Device Type"] else NONE
-            totals = args.get("Total Allocated", NONE), args.get("Total Reserved", NONE)
-            memory.append((int(event["ts"] * 1000) + base_ns, device, *totals))
-        kind = KINDS.get(event.get("cat", "").lower())
-        if kind is None or event["ph"] != "X":
-            continue
-        if kind == "op" and name.startswith((*_ANNOTATIONS, "nccl:", "gloo:")):
-            kind = "annotation"
-        texts = [args.get(key) for key in ("Input Dims", "Input type", "Concrete Inputs")]
-        rows.append(
-            (
-                *(kind, re.sub(r" at 0x[0-9a-f]+", "", name)),
-                *(int(event["ts"] * 1000) + base_ns, int(event["dur"] * 1000)),
-                NONE if kind in DEVICE_KINDS else int(event["tid"]) % 2**31,
-                *(args.get(key, NONE) for key in ("device", "stream", "correlation")),
-                *(args.get("Sequence number", NONE), args.get("bytes", NONE)),
-                *("" if each is None else json.dumps(each) for each in texts),
-                args.get("Call stack", ""),
-            )
+        return _read(path, advance, faults)
+    except Unreadable as error:
+        broken = (
+            " (whose gzip data is damaged)" if faults.keys() & {Fault.GZIP_CUT, Fault.GZIP_CORRUPT} else ""
         )
+        raise FlopsanError(f"{path}{broken} {error}.") from None
+    except OSError as error:
+        raise FlopsanError(f"Cannot read {path} ({error.strerror or error}): check the path.") from None
+
+
+def looks_like_chrome(path: Path) -> bool:
+    """Reads no further than the first event."""
+    try:
+        with path.open("rb") as file, closing(text_blocks(file, Faults(), no_advance)) as blocks:
+            first = next(blocks, b"")
+            if not _JSON_START.match(first):
+                return False
+            splitter = Splitter(chain([first], blocks), Faults())
+            try:
+                splitter.open()
+            except Unreadable:
+                return bool(_TRACE_START.search(splitter.head))
+            return True
+    except (OSError, Unreadable, RecursionError):
+        return False
+
+
+def _read(path: Path, advance: Advance, faults: Faults) -> Trace:
+    columns = Columns()
+    with path.open("rb") as file, closing(text_blocks(file, faults, advance)) as blocks:
+        splitter = Splitter(blocks, faults)
+        for batch in splitter.batches(partial(decode_events, faults=faults)):
+            columns.add(batch)
+    if splitter.cut_short:
+        faults[Fault.CUT] = columns.seen
+    metadata = read_metadata(splitter.head, splitter.tail, splitter.cut_short, faults)
+    events, memory = columns.events.build(Events), columns.memory.build()
+    drop_impossible(events, memory, columns.ranges.close(events, faults), columns.windows, faults)
+    if not len(events):
+        if any(faults.values()):
+            raise Unreadable(f"is damaged, and has no torch.profiler event that can be read: {RECORD_ADVICE}")
+        raise Unreadable(
+            "is a Chrome trace with no ops or kernels from torch.profiler: "
+            f"{EXPORT_ADVICE} after the job had done some work"
+        )
+    events.start_ns += metadata.base_ns
+    if len(memory):
+        memory.time_ns += metadata.base_ns
     advance(1.0)
-    gpus = {
-        each["id"]: Gpu(each["name"], each["totalGlobalMem"]) for each in whole.get("deviceProperties", ())
-    }
-    rank = whole.get("distributedInfo", {}).get("rank")
-    return Trace(rank, Events.from_rows(rows, _COLUMNS), Memory.from_rows(memory), gpus)
+    return Trace(metadata.rank, events, memory, metadata.gpus, warnings(path.name, faults))
