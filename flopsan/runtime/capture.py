@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,6 +13,7 @@ from flopsan.errors import FlopsanError
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal
 from flopsan.runtime.launch import Launch, Progress
+from flopsan.runtime.nsys_session import nsys_session
 from flopsan.runtime.probe import schedule, signals
 from flopsan.runtime.recording import Assembler, Recording, timed_steps
 
@@ -31,8 +33,13 @@ class _Capture:
         self.ranks = 1
 
     def launch(self, doing: str, **plan: Any) -> Journal:
-        with Launch(self._job, self._run, {"task": "profile", **plan}) as launch:
+        plan = {"task": "profile", "profiler": self._job.profiler, **plan}
+        session = nsys_session() if self._job.profiler == "nsys" else nullcontext()
+        with session as nsys, Launch(self._job, self._run, plan, nsys=nsys) as launch:
             journal = launch.wait(self._progress, doing)
+            if nsys:
+                self._progress("Reading the Nsight Systems report")
+                nsys.collect(journal.all("window"), launch.status is None, launch.log)
             launch.keep_startup_files(journal)
         if not journal.all("stacks"):
             raise FlopsanError(

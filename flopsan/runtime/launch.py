@@ -16,11 +16,13 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 from flopsan.errors import FlopsanError, JobError
 from flopsan.runtime import processes
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal, Journals
+from flopsan.runtime.nsys_session import INSTEAD, NsysSession
 from flopsan.runtime.scratch import Scratch
 from flopsan.runtime.stage import stage_probe
 from flopsan.runtime.store import startup_folder
@@ -46,8 +48,15 @@ def no_progress(message: str) -> None:
 class Launch:
     """A context manager: on exit, no process of the job is left."""
 
-    def __init__(self, job: Job, run: Path, plan: Mapping[str, object], edits: Edits = NO_EDITS) -> None:
-        self.job, self._plan, self._edits = job, plan, dict(edits)
+    def __init__(
+        self,
+        job: Job,
+        run: Path,
+        plan: Mapping[str, object],
+        edits: Edits = NO_EDITS,
+        nsys: NsysSession | None = None,
+    ) -> None:
+        self.job, self._plan, self._edits, self._nsys = job, plan, dict(edits), nsys
         numbered = (run / "launches" / str(number) for number in itertools.count(1))
         self._folder = next(folder for folder in numbered if not folder.exists())
         self.records = self._folder / "records"
@@ -97,7 +106,7 @@ class Launch:
             environment["PATH"] = os.pathsep.join(
                 [str(job.first_on_path), environment.get("PATH", os.defpath)]
             )
-        order = {
+        order: dict[str, Any] = {
             "argv": scratch.command(job.argv),
             "cwd": str(scratch.cwd),
             "environment": stage_probe(self._folder / "probe", plan, scratch.environment(environment)),
@@ -105,6 +114,8 @@ class Launch:
             "log": str(self.log),
             "records": str(self.records),
         }
+        if self._nsys:
+            order = self._nsys.wrap(order)
         self.started_wall_ns = time.time_ns()
         self._supervisor = subprocess.Popen(
             [sys.executable, "-I", "-S", str(Path(__file__).with_name("supervisor.py"))],
@@ -120,7 +131,7 @@ class Launch:
         pid = self._supervisor.stdout.readline()
         if not pid:
             reason = self._supervisor.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise FlopsanError(f"Cannot start {job.argv[0]}: {reason}")
+            raise FlopsanError(f"Cannot start {'nsys' if self._nsys else job.argv[0]}: {reason}")
         self._group = int(pid)
         self._saw_life()
 
@@ -200,6 +211,8 @@ class Launch:
         if self.status is None:
             self._check_hang()
             return False
+        if self._nsys and not self._nsys.started_job():
+            raise FlopsanError(f"nsys could not start the job. {INSTEAD} {self._log_end()}")
         if self.status or (main and main.all("crash")):
             raise self._failure(f"failed {_ending(self.status)}".strip())
         return True

@@ -33,7 +33,7 @@ def supervise(order: dict[str, Any]) -> None:
         signal.signal(number, lambda *_: sys.exit(1))
 
     def guard() -> None:
-        if landlock.abi_version():
+        if order["writable"] is not None:  # or else the command guards the job, through guarded.py
             landlock.restrict(order["writable"])
 
     with open(order["log"], "ab") as log:

@@ -1,4 +1,4 @@
-"""One profiled window: a torch.profiler trace, and the lines, phases and modules that ran during it."""
+"""One profiled window: a profiler's trace, and the lines, phases and modules that ran during it."""
 
 from __future__ import annotations
 
@@ -6,14 +6,12 @@ import time
 from types import FrameType
 from typing import Any
 
-import torch
-
 from . import private
 from .lines import LineTracer
 from .models import describe
+from .recorders import RECORDERS
 from .task import Process
 
-ANCHOR = "flopsan.anchor"
 # The first range after a long op runs on cold caches; flopsan keeps the narrowest of these.
 ANCHORS_AT_A_TIME = 4
 # A line or a module call brings several events, and a million events take a minute to export and read.
@@ -26,18 +24,10 @@ class Window:
         if private.is_profiling():
             raise RuntimeError("the job runs torch.profiler itself, and only one can run: switch its own off")
         self._process = process
-        self._trace = process.journal.path(f".{number}.trace.json")
         self._anchors: list[list[int]] = []
         self._steps: list[tuple[int, int, int]] = []
         self.tracer = LineTracer(process.project)
-        on_gpu = torch.cuda.is_initialized() or (process.plan.get("whole") and torch.cuda.is_available())
-        activities = [torch.profiler.ProfilerActivity.CPU]
-        if on_gpu:
-            activities.append(torch.profiler.ProfilerActivity.CUDA)
-        self._profiler = torch.profiler.profile(
-            activities=activities, record_shapes=True, profile_memory=bool(on_gpu)
-        )
-        self._profiler.start()
+        self._recorder = RECORDERS[process.plan.get("profiler", "torch")](process, number)
         hooks = process.hooks
         hooks.module_marks = []
         hooks.phase_marks = [each for phase in hooks.phases for each in (time.perf_counter_ns(), phase)]
@@ -63,7 +53,7 @@ class Window:
         """Read our clock inside profiler ranges, which ties the two clocks together."""
         moments = []
         for _ in range(ANCHORS_AT_A_TIME):
-            with private.profiler_range(ANCHOR):
+            with self._recorder.anchor():
                 moments.append(time.perf_counter_ns())
         self._anchors.append(moments)
 
@@ -82,8 +72,7 @@ class Window:
         phases, modules = hooks.phase_marks or [], hooks.module_marks or []
         hooks.phase_marks = hooks.module_marks = None
         lines = self.tracer.stop()
-        self._profiler.stop()
-        self._profiler.export_chrome_trace(self._trace)
+        recorded = self._recorder.stop()
         names = process.models.names()
         described: dict[str, Any] = {}
         for name, module in names.values():
@@ -93,7 +82,7 @@ class Window:
                 modules[position] = names.get(id(module), (type(module).__name__,))[0]
         process.journal.write(
             "window",
-            trace=self._trace,
+            **recorded,
             anchors=self._anchors,
             steps=self._steps,
             lines=lines,

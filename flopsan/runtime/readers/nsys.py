@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -21,11 +21,12 @@ from flopsan.runtime.readers.trace import Advance, Gpu, Trace, no_advance
 from flopsan.runtime.schema import DEVICE_KINDS, Events, Memory
 from flopsan.runtime.table import NONE, Builder, Mask
 
-__all__ = ["export_report", "looks_like_nsys", "looks_like_report", "read_nsys"]
+__all__ = ["NO_END", "export_report", "looks_like_nsys", "looks_like_report", "read_nsys"]
 
 MAX_DURATION_NS = 7 * 86_400 * 10**9  # longer than any recording: a timestamp was lost
 MAX_TIME_NS = 2**62  # beyond it a difference of two times overflows
 HELD_BYTES = 128 * 2**20  # more records than this wait in a temporary file for their process's turn
+NO_END = "with no end"
 _COPIED = ("start_ns", "thread", "device", "stream", "correlation", "sequence", "size_bytes")
 
 
@@ -62,16 +63,11 @@ def looks_like_nsys(path: Path) -> bool:
         return True
 
 
-def read_nsys(path: Path, advance: Advance = no_advance) -> Iterator[Trace]:
-    """A trace for each process that used a GPU, or else that has NVTX ranges; by lowest device, then pid."""
-    for _, trace in read_processes(path, advance):
-        yield trace
+def read_nsys(path: Path, advance: Advance = no_advance, every: bool = False) -> Generator[Trace, None, None]:
+    """A trace for each process that used a GPU, or else that has NVTX ranges; by lowest device, then pid.
 
-
-def read_processes(
-    path: Path, advance: Advance = no_advance, every: bool = False
-) -> Iterator[tuple[int, Trace]]:
-    """With each trace its pid. `every` adds the processes that have ranges but no work on a GPU."""
+    `every` adds the processes that have ranges but no work on a GPU.
+    """
     with open_database(path) as database, tempfile.SpooledTemporaryFile(HELD_BYTES) as spool:
         tables = Tables(database)
         try:
@@ -84,7 +80,7 @@ def read_processes(
             raise FlopsanError(_why_nothing(path, database, tables))
         gpus = [_gpus(database, process) for process in chosen]
         for process, its_gpus in zip(chosen, gpus, strict=True):
-            yield _pid(process), _trace(process, spool, labels, its_gpus, database.damaged, path.name)
+            yield _trace(process, spool, labels, its_gpus, database.damaged, path.name)
 
 
 def _why_nothing(path: Path, database: Database, tables: Tables) -> str:
@@ -209,9 +205,7 @@ def _trace(
     if impossible := process.impossible + drop_lost_starts(events):
         warnings.append(f"{file}: left out {_count(impossible, 'event')} with an impossible duration.")
     if unclosed:
-        warnings.append(
-            f"{file}: closed {_count(unclosed, 'NVTX range')} with no end at the end of the trace."
-        )
+        warnings.append(f"{file}: closed {_count(unclosed, 'NVTX range')} {NO_END} at the end of the trace.")
     used = np.unique(events.device).tolist()
     return Trace(None, events, _memory(changes), {id: gpus[id] for id in used if id in gpus}, tuple(warnings))
 

@@ -51,9 +51,14 @@ def export_report(path: Path, folder: Path) -> Path:
         raise FlopsanError(f"Cannot run {program} to export {path}: {error.strerror}.") from None
     if done.returncode or not export.is_file():
         export.unlink(missing_ok=True)
-        said = (done.stderr.strip() or done.stdout.strip()).decode(errors="replace").splitlines()
-        cause = said[-1].strip().rstrip(".")[:200] if said else f"exit status {done.returncode}"
+        cause = last_words(done)
         raise FlopsanError(
             f"nsys could not export {path} ({cause}): it must be no older than the nsys that recorded it."
         )
     return export
+
+
+def last_words(done: subprocess.CompletedProcess[bytes]) -> str:
+    """Why a run of nsys failed, as far as it says."""
+    said = (done.stderr.strip() or done.stdout.strip()).decode(errors="replace").splitlines()
+    return said[-1].strip().rstrip(".")[:200] if said else f"exit status {done.returncode}"

@@ -126,6 +126,9 @@ class Tables:
             yield records[~np.isin(batch.numbers["memKind"], _NOT_ON_DEVICE) & (batch.numbers["bytes"] > 0)]
 
     def _ranges(self, table: str) -> Iterator[Records]:
+        # nsys may end an open range when the recording ends: by its own clock, or by one hours ahead of that.
+        stops = self._database.select("ANALYSIS_DETAILS", "duration", "stopTime")
+        no_end = [NONE, *(each for row in stops for each in row if isinstance(each, int) and each > 0)]
         for batch in self._database.batches(
             table, ("start", "end", "globalTid", "eventType", "textId"), "text"
         ):
@@ -140,8 +143,8 @@ class Tables:
                 labels[registered[found]], sequence[registered[found]] = (c[positions[found]] for c in by_id)
             records = _records(batch, labels)
             records["sequence"] = sequence
-            types, endless = batch.numbers["eventType"], batch.numbers["end"] == NONE
-            is_mark = np.isin(types, _MARKS) | ((types == NONE) & endless)
+            types, endless = batch.numbers["eventType"], np.isin(batch.numbers["end"], no_end)
+            is_mark = np.isin(types, _MARKS) | ((types == NONE) & (batch.numbers["end"] == NONE))
             records["end_ns"][endless] = STILL_OPEN
             records["end_ns"][is_mark] = records["start_ns"][is_mark]
             yield records[is_mark | np.isin(types, (*_RANGES, NONE))]

@@ -397,3 +397,12 @@ def test_reading_imports_nothing_heavy(long_export):
         "list(read_nsys(pathlib.Path(sys.argv[1]))); print({'torch', 'pandas', 'pyarrow'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, long_export], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("end", [1000, 814_000_001_000])
+def test_a_range_that_nsys_ended_with_the_recording_on_either_clock_had_no_end(read, end):
+    details = {"duration": 1000, "startTime": 814 * 10**9, "stopTime": 814_000_001_000}
+    ranges = [nvtx(1, end, "epoch"), nvtx(2, 90, "step")]
+    (trace,) = read({"NVTX_EVENTS": ranges, "ANALYSIS_DETAILS": [details]})
+    assert rows(trace, "name", "duration_ns") == [("epoch", 89), ("step", 88)]
+    assert "1 NVTX range with no end" in trace.warnings[0]
