@@ -61,7 +61,7 @@ def _salvage(text: bytes) -> _Members:
     for field in msgspec.structs.fields(_Members):
         if key := re.search(rb'"%b"\s*:\s*' % field.encode_name.encode(), text):
             value, end = mend(text, key.end(), len(text))
-            if end == len(text) and not isinstance(value, (dict, list)):  # a number that may have lost digits
+            if end == len(text) and text[-1:].isdigit():  # a number that may have lost digits
                 continue
             try:
                 setattr(members, field.name, msgspec.json.decode(msgspec.json.encode(value)))
