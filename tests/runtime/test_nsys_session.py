@@ -1,12 +1,14 @@
 """`--profiler nsys`: with a mock of nsys, with a real one where it is installed, and on a GPU."""
 
 import ctypes
+import json
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from flopsan.errors import FlopsanError, JobError
@@ -163,3 +165,22 @@ def test_with_no_nsys_the_job_is_never_started(project, monkeypatch):
 def test_an_unknown_profiler_is_refused(project):
     with pytest.raises(FlopsanError, match="choose torch or nsys"):
         resolve_job("train.py", [], cwd=project.folder, profiler="nvprof")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("nsys"), reason="nsys is not on PATH")
+def test_on_a_gpu_each_product_has_its_shapes_its_kernel_and_its_backward_op(project, temp):
+    project.write("train.py", LOOP.replace("(8, 4)", "(8, 4).cuda()").replace(", 8))", ", 8).cuda())"))
+    _, (events,) = record(project, windows=[4, 5], signal=["optimizer", 0])
+    assert [json.loads(shapes)[1] for shapes in products(events)] == [
+        [4, 8],
+        [5, 8],
+        [6, 8],
+    ]  # one to lead in
+    launches = events.correlation[events.kind == "runtime"]
+    kernels = events.correlation[events.kind == "kernel"]
+    assert len(kernels) >= 9 and np.isin(kernels, launches).all()
+    assert events.size_bytes[events.name.startswith("Memcpy HtoD")].sum() == (4 + 5 + 6) * 8 * 4
+    backward = events.sequence[events.name == "autograd::engine::evaluate_function: AddmmBackward0"]
+    assert sorted(backward) == sorted(events.sequence[events.name == "aten::addmm"])
+    assert_nothing_is_left(project, temp)

@@ -54,7 +54,7 @@ def split_ranges(joined: str) -> tuple[Texts, Int32]:
     Every text differs from the last by its numbers. Taking those out of all the texts at once leaves a few
     distinct ones, and no Python to run for each range.
     """
-    pieces = _SEQUENCE.split(_INPUT_OP_IDS.sub("", joined))
+    pieces = _SEQUENCE.split(_INPUT_OP_IDS.sub("", joined) if "input_op_ids" in joined else joined)
     book = Codebook()
     codes = book.codes(_OP_ID.sub(_ANY_OP_ID, _ANY_SEQUENCE.join(pieces[::2])).split(SEPARATOR))
     counts = np.array([len(_SEQUENCE.findall(text)) for text in book])[codes]
