@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 import shlex
 import shutil
 import subprocess
@@ -29,20 +31,16 @@ def export_report(path: Path, folder: Path) -> Path:
     report = path.absolute()  # so that a name which starts with "-" is not taken for an option
     program = shutil.which("nsys")
     if program is None:
-        by_hand = [
-            "nsys",
-            "export",
-            "--type=sqlite",
-            f"--output={report.with_suffix('.sqlite')}",
-            str(report),
-        ]
+        by_hand = ["nsys", "export", "--type=sqlite", f"--output={report.stem}.sqlite", str(report)]
         raise FlopsanError(
             f"{path} is an Nsight Systems report, which only nsys can read, and nsys is not on PATH: "
             f"run `{shlex.join(by_hand)}` where it is installed, and analyze the .sqlite file."
         )
     folder.mkdir(parents=True, exist_ok=True)
     # nsys expands "%" in the name of its output, so it is given a plain one and run in the folder.
-    name = next(f"export-{n}.sqlite" for n in range(2**31) if not (folder / f"export-{n}.sqlite").exists())
+    stem = re.sub(r"[^\w.-]", "_", report.stem, flags=re.ASCII)[:100]
+    names = (f"{stem}{f'-{number}' * (number > 1)}.sqlite" for number in itertools.count(1))
+    name = next(name for name in names if not (folder / name).exists())
     command = [str(Path(program).absolute()), "export", "--type=sqlite", f"--output={name}", str(report)]
     export = folder / name
     try:
@@ -53,7 +51,8 @@ def export_report(path: Path, folder: Path) -> Path:
         export.unlink(missing_ok=True)
         cause = last_words(done)
         raise FlopsanError(
-            f"nsys could not export {path} ({cause}): it must be no older than the nsys that recorded it."
+            f"nsys could not export {path} ({cause}): "
+            "check that the report is whole, and that this nsys is no older than the one that recorded it."
         )
     return export
 

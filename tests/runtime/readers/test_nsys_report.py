@@ -52,7 +52,8 @@ def test_a_report_is_told_by_its_content_first(tmp_path, name, content, is_repor
 def test_a_report_is_exported_into_the_given_folder_and_over_nothing(tmp_path, install, report):
     install(EXPORTS)
     first, second = (export_report(report, tmp_path / "100%h") for _ in range(2))
-    assert first != second and sorted((tmp_path / "100%h").iterdir()) == [first, second]
+    assert set((tmp_path / "100%h").iterdir()) == {first, second}
+    assert (first.name, second.name) == ("my_run__p.sqlite", "my_run__p-2.sqlite")
     assert first.read_bytes() == REPORT
 
 
