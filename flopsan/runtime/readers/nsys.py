@@ -26,6 +26,7 @@ __all__ = ["NO_END", "export_report", "looks_like_nsys", "looks_like_report", "r
 MAX_DURATION_NS = 7 * 86_400 * 10**9  # longer than any recording: a timestamp was lost
 MAX_TIME_NS = 2**62  # beyond it a difference of two times overflows
 HELD_BYTES = 128 * 2**20  # more records than this wait in a temporary file for their process's turn
+STRAY_SHARE = 0.01  # in a damaged file, a process this much smaller than another is a few rows' ruined ids
 NO_END = "with no end"
 _COPIED = ("start_ns", "thread", "device", "stream", "correlation", "sequence", "size_bytes")
 
@@ -76,6 +77,9 @@ def read_nsys(path: Path, advance: Advance = no_advance, every: bool = False) ->
             raise FlopsanError(f"Cannot read {path}: {error.strerror} in {tempfile.gettempdir()}.") from None
         labels = list(tables.labels)
         chosen = _choose(processes, labels, every)
+        if database.damaged:
+            most = max(map(_size_bytes, chosen), default=0)
+            chosen = [each for each in chosen if _size_bytes(each) >= STRAY_SHARE * most]
         if not chosen:
             raise FlopsanError(_why_nothing(path, database, tables))
         gpus = [_gpus(database, process) for process in chosen]
@@ -144,6 +148,10 @@ def _choose(processes: dict[int, _Process], labels: Sequence[Label], every: bool
             processes[NONE] = unowned
     chosen = having(*DEVICE_KINDS, "op", "annotation") if every else having(*DEVICE_KINDS)
     return sorted(chosen or having("op", "annotation"), key=lambda each: (each.lowest_device, _pid(each)))
+
+
+def _size_bytes(process: _Process) -> int:
+    return sum(size_bytes for _, size_bytes in process.pieces)
 
 
 def _pid(process: _Process) -> int:

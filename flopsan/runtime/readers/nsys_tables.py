@@ -191,7 +191,7 @@ def _records(batch: Batch, labels: NDArray[Any] | int) -> Records:
     records = np.full(batch.length * RECORD.itemsize // 4, NONE, np.int32).view(RECORD)
     records["label"] = labels
     owner = numbers["globalTid" if "globalTid" in numbers else "globalPid"]
-    records["process"] = owner >> ID_BITS
+    records["process"] = np.where(owner >> ID_BITS, owner >> ID_BITS, NONE)  # no process has the id 0
     if "globalTid" in numbers:
         records["thread"] = np.where(owner == NONE, 0, owner % 2**ID_BITS)
     for field, column in (("start_ns", "start"), ("end_ns", "end"), ("size_bytes", "bytes")):

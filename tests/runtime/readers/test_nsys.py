@@ -189,8 +189,9 @@ def test_each_process_with_a_gpu_is_a_trace_in_the_order_of_devices(read, monkey
     assert set(second.events.name.values) == {"", "seven", STRINGS[2]}
 
 
-def test_kernels_with_no_process_stay_apart_by_device(read):
-    work = [without(kernel(5, 9, deviceId=n), "globalPid") for n in (0, 1)]
+@pytest.mark.parametrize("owner", [None, 0])
+def test_kernels_with_no_process_keep_their_calls_and_stay_apart_by_device(read, owner):
+    work = [kernel(5, 9, deviceId=n, globalPid=owner) for n in (0, 1)]
     (trace,) = read({KERNELS: work, CALLS: [call(1, 2), call(2, 3, pid=8)]})
     assert rows(trace, "device") == [(NONE,), (NONE,), (0,), (1,)]
 
@@ -293,6 +294,13 @@ def test_a_file_cut_short_is_read_as_far_as_it_goes(long_export, pack):
     assert 3000 < len(trace.events) < 4000
     assert set(trace.events.duration_ns.tolist()) == {1}
     assert "cut short or damaged" in trace.warnings[0] and f"{len(trace.events):,}" in trace.warnings[0]
+
+
+def test_a_stray_process_id_makes_no_rank_in_a_damaged_file(tmp_path):
+    path = write(tmp_path / "export", {KERNELS: [kernel(n, n + 1, pid=7 + (n == 9)) for n in range(1, 1000)]})
+    assert len(list(read_nsys(path))) == 2
+    path.write_bytes(path.read_bytes()[:-4096])
+    assert len(list(read_nsys(path))) == 1
 
 
 def test_a_ruined_page_costs_little_more_than_its_own_rows(long_export):
