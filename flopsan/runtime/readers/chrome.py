@@ -26,7 +26,11 @@ from flopsan.runtime.readers.json_split import Splitter
 from flopsan.runtime.readers.trace import Advance, Trace, no_advance
 from flopsan.runtime.schema import Events
 
-_JSON_START = re.compile(rb"\s*[\[{]")
+# Passing over what is not an event is slow, so reading stops once this many outnumber the events.
+MAX_LOST_EVENTS = 100_000
+
+# JSON, or a few lines of something else and then what Kineto writes first.
+_JSON_START = re.compile(rb'(?s)\s*[\[{]|.{0,1000}\{\s*"schemaVersion"')
 # How Kineto begins, or any trace's list of events: enough to tell one that is cut off before its first event.
 _TRACE_START = re.compile(rb'"deviceProperties"\s*:\s*\[|"traceEvents"\s*:\s*\Z')
 
@@ -67,6 +71,8 @@ def _read(path: Path, advance: Advance, faults: Faults) -> Trace:
         splitter = Splitter(blocks, faults)
         for batch in splitter.batches(partial(decode_events, faults=faults)):
             columns.add(batch)
+            if faults[Fault.LOST] > max(MAX_LOST_EVENTS, columns.seen):
+                raise Unreadable(f"is mostly not trace events: {RECORD_ADVICE}")
     if splitter.cut_short:
         faults[Fault.CUT] = columns.seen
     metadata = read_metadata(splitter.head, splitter.tail, splitter.cut_short, faults)

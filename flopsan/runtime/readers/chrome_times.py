@@ -8,7 +8,7 @@ import numpy as np
 
 from flopsan.runtime.readers.chrome_faults import Fault, Faults
 from flopsan.runtime.readers.chrome_numbers import MAX_DURATION_NS, NO_TIME
-from flopsan.runtime.schema import Events, Memory
+from flopsan.runtime.schema import DEVICE_KINDS, Events, Memory
 from flopsan.runtime.table import NONE, Ids, Int32, Int64, Mask
 
 # Kineto keeps only what happens in the window that it reports, give or take a kernel that is still running.
@@ -63,7 +63,11 @@ def drop_impossible(
     keep = timely.copy()
     if timely.any():
         first_ns, last_ns = _recording(events, timely, windows, slack_ns)
-        timely &= (events.start_ns >= first_ns) & (events.start_ns <= last_ns)
+        early = np.flatnonzero(timely & (events.start_ns < first_ns))
+        timely &= events.start_ns <= last_ns
+        # A function that was running long before the first op is no stray.
+        reaches = events.start_ns[early] + events.duration_ns[early] >= first_ns
+        timely[early] = reaches & ~events.kind[early].isin(DEVICE_KINDS)
         slack_ns = max(slack_ns, last_ns - first_ns)
         last_ns = max([last_ns, *(end for start, end in windows if start <= last_ns)])
         keep = timely & (events.duration_ns != NONE)

@@ -18,11 +18,11 @@ from flopsan import units
 from flopsan.runtime.readers.chrome_faults import RECORD_ADVICE, Fault, Faults, Unreadable
 from flopsan.runtime.readers.trace import Advance
 
-# About 70 million events, which take some 12 GB of memory to analyze.
+# About 50 million events, whose table alone takes 3 GB: the most that a laptop can analyze.
 MAX_TRACE_BYTES = 16 * 10**9
 # Real traces inflate 10 to 30 times, and one event repeated about 300 times.
 MAX_INFLATION = 200
-# A file is read this far whatever its inflation, since that takes a second or two at worst.
+# A small file can do no harm, whatever its inflation.
 ANY_INFLATION_BYTES = 64 * 10**6
 
 # With its decoded events, a block of this size stays in the processor's cache.
@@ -50,7 +50,6 @@ _Pieces = Generator[tuple[bytes, int], None, None]  # each with the file's posit
 def text_blocks(file: BinaryIO, faults: Faults, advance: Advance) -> Generator[bytes, None, None]:
     """Close the result before the file: a thread may be reading ahead."""
     size_bytes = os.fstat(file.fileno()).st_size
-    _check_size(size_bytes, size_bytes)
     packed = file.read(len(_GZIP)) == _GZIP
     file.seek(0)
     with closing(_ahead(_inflated(file, faults)) if packed else _plain(file)) as pieces:
@@ -136,13 +135,19 @@ def _ahead(pieces: _Pieces) -> _Pieces:
 
 
 def _blocks(pieces: _Pieces, size_bytes: int, advance: Advance) -> Iterator[bytes]:
+    """Text that inflates too much is held back until that passes, so that no time goes on parsing a bomb."""
     total_bytes = 0
+    held: list[bytes] = []
     for piece, position in pieces:
         total_bytes += len(piece)
         _check_size(total_bytes, position)
-        for start in range(0, len(piece), BLOCK_BYTES):
-            yield piece[start : start + BLOCK_BYTES]
-        advance(position / max(size_bytes, position, 1))
+        held += (piece[start : start + BLOCK_BYTES] for start in range(0, len(piece), BLOCK_BYTES))
+        if total_bytes <= MAX_INFLATION * position:
+            yield from held
+            held.clear()
+            _check_size(size_bytes, size_bytes)  # only now, so that a file's format can be told first
+            advance(position / max(size_bytes, position, 1))
+    yield from held
 
 
 def _check_size(text_bytes: int, file_bytes: int) -> None:

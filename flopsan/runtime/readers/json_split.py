@@ -23,14 +23,16 @@ MAX_EVENT_BYTES = 32 * 10**6
 MAX_METADATA_BYTES = 32 * 10**6
 # Each "traceEvents" key that turns out to be nested in metadata costs a pass over all that precedes it.
 _MAX_NESTED_KEYS = 16
-_OPENING_BYTES = 2**16
+# Enough to hold an ordinary event, for telling what follows the start of a file or a closing bracket.
+_LOOKAHEAD_BYTES = 2**16
 
-PHASE_KEY = re.compile(rb'"ph"\s*:')
+PHASE_KEY = re.compile(rb'"ph"\s*:\s*"')
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BARE_ARRAY = re.compile(rb"\s*\[(?=\s*[{\]])")
 _BARE_EVENT = re.compile(rb'\s*(?=\{[^{}\[]*(?:\{[^{}]*\}[^{}\[]*)?"ph"\s*:\s*")')
 _LAST_BOUNDARY = re.compile(rb"(?s).*\}(?=\s*,\s*\{)")
 _EVENT_START = re.compile(rb"\{\s*" + EVENT_KEY)
+_METADATA_FOLLOWS = re.compile(rb'\]\s*,\s*"')
 _GAP = re.compile(rb"[ \t\r\n,]*")
 _LOOKBEHIND_BYTES = 64
 _ERROR_POSITION = re.compile(r"\(byte (\d+)\)")
@@ -80,11 +82,11 @@ class Splitter:
 
     def open(self) -> None:
         """Go to the first event."""
-        while len(self._data) < _OPENING_BYTES and self._grow(MAX_METADATA_BYTES):
+        while len(self._data) < _LOOKAHEAD_BYTES and self._grow(MAX_METADATA_BYTES):
             pass
         if not self._more and not self._data.strip(b" \t\r\n\0"):
             raise Unreadable("is empty: check that the job finished writing it, or record it again")
-        if bare := _BARE_ARRAY.match(self._data) or _BARE_EVENT.match(self._data, 0, _OPENING_BYTES):
+        if bare := _BARE_ARRAY.match(self._data) or _BARE_EVENT.match(self._data, 0, _LOOKAHEAD_BYTES):
             self._data = self._data[bare.end() :]
         else:
             start = self._find_events()
@@ -137,7 +139,10 @@ class Splitter:
         while not self._ended:
             start = _skip_gap(data, position)
             commas = data.count(b",", position, start)
-            if data.startswith(b"]", start) and not self._goes_on(start):
+            at_bracket = data.startswith(b"]", start)
+            if at_bracket and self._more and len(data) - start < _LOOKAHEAD_BYTES:
+                break
+            if at_bracket and not self._goes_on(start):
                 self._faults[Fault.COMMAS] += commas
                 position, self._ended = start + 1, True
             elif (end := self._take(start, events)) is not None:
@@ -152,8 +157,10 @@ class Splitter:
         return events
 
     def _goes_on(self, start: int) -> bool:
-        """After damage the walk may be inside an event, where a bracket closes something else."""
-        phase = self._damaged and PHASE_KEY.search(self._data, start)
+        """Whether events follow a closing bracket, which is then noise or a part of a damaged event."""
+        if not self._damaged and _METADATA_FOLLOWS.match(self._data, start):
+            return False
+        phase = PHASE_KEY.search(self._data, start)
         return bool(phase and not _EVENTS_KEY.search(self._data, start, phase.start()))
 
     def _take(self, start: int, events: list[bytes]) -> int | None:
@@ -219,8 +226,9 @@ def _is_utf8(data: bytes) -> bool:
 
 
 def _next_event(data: bytes, position: int) -> int | None:
-    """An object that opens with one of an event's keys, and is not itself the value of a key."""
+    """An object that opens with an event's key, but not the `"args": {"name":` of a thread's label."""
     for match in _EVENT_START.finditer(data, position):
-        if not data[max(0, match.start() - _LOOKBEHIND_BYTES) : match.start()].rstrip().endswith(b'":'):
+        before = data[max(0, match.start() - _LOOKBEHIND_BYTES) : match.start()]
+        if b'"name"' not in match[0] or not before.rstrip().endswith(b":"):
             return match.start()
     return None

@@ -280,6 +280,12 @@ def test_a_long_silence_or_hang_within_the_window_is_kept(read):
     assert (len(trace.events), trace.warnings) == (22, ())
 
 
+def test_a_function_that_began_long_before_the_window_is_kept(read):
+    main = event("python_function", "train.py(1): main", EPOCH_US - 10**9, 10**9 + 500)
+    trace = read([window(EPOCH_US, 500), main, *recording()])
+    assert (len(trace.events), trace.warnings) == (21, ())
+
+
 def test_two_recordings_far_apart_are_both_kept(read):
     assert len(read(recording(0, 100) + recording(EPOCH_US, 200)).events) == 300
 
@@ -300,6 +306,7 @@ def test_progress_rises_to_one(tmp_path):
         (b'{"hidden_size": 768}', False, "not a Chrome trace"),
         (b'{"example": {"traceEvents": [{"ph": "X"}]}}', False, "not a Chrome trace"),
         (b'[{"name": "cat", "id": 1}]', False, "no trace events"),
+        (b'[{"name": "water", "ph": 7}]', False, "no trace events"),
         (b"[]", False, "no trace events"),
         (b"step,loss\n1,0.5\n", False, "not a Chrome trace"),
         (bytes(range(256)), False, "not a Chrome trace"),

@@ -1,5 +1,4 @@
 import gzip
-import json
 import threading
 import zlib
 
@@ -7,7 +6,7 @@ import pytest
 
 from flopsan.errors import FlopsanError
 from flopsan.runtime.readers import json_bytes, json_split
-from flopsan.runtime.readers.chrome import looks_like_chrome, read_chrome
+from flopsan.runtime.readers.chrome import MAX_LOST_EVENTS, looks_like_chrome, read_chrome
 
 COUNT = 40
 BASE_NS = 10**18
@@ -35,7 +34,7 @@ FIFTH = line(5).encode()
 def read(request, tmp_path, monkeypatch):
     """Damage must be handled alike wherever the blocks happen to end."""
     monkeypatch.setattr(json_bytes, "BLOCK_BYTES", request.param)
-    monkeypatch.setattr(json_split, "_OPENING_BYTES", 100)
+    monkeypatch.setattr(json_split, "_LOOKAHEAD_BYTES", 200)
 
     def read(content):
         (tmp_path / "t").write_bytes(content)
@@ -116,7 +115,9 @@ def test_an_event_that_breaks_off_in_its_arguments_is_kept(read, kept):
     assert_whole(read(SOUND.replace(FIFTH, FIFTH[:kept])), "mended 1 event ")
 
 
-@pytest.mark.parametrize("instead", [FIFTH[:40], FIFTH[40:], b"Segmentation fault", b"null", b"\0" * 99])
+@pytest.mark.parametrize(
+    "instead", [FIFTH[:40], FIFTH[40:], b"Segmentation fault", b"null", b"]", b"\0" * 99]
+)
 def test_reading_resumes_after_an_event_that_is_lost(read, instead):
     assert_whole(read(SOUND.replace(FIFTH, instead)), "left out 1 event ", without=[5])
 
@@ -144,9 +145,10 @@ def test_commas_between_events_may_be_missing_or_surplus(read, sound, damaged):
         SOUND.replace(b'"h"', b"{'unquoted': None}"),
         SOUND.replace(b"\n}", b",\n}"),
         SOUND[:-2],
+        b'Saving the trace\n{"schemaVersion": 1,' + SOUND[1:],
         SOUND + bytes(5000),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_damaged_metadata_spoils_neither_events_nor_other_metadata(read, content):
     assert_whole(read(content), "damaged metadata")
@@ -237,5 +239,20 @@ def test_too_much_text_is_refused(tmp_path, monkeypatch, pack):
     assert "record fewer steps" in refusal(tmp_path, pack(SOUND))
 
 
-def test_the_sample_is_sound():
-    assert len(json.loads(SOUND)["traceEvents"]) == COUNT
+def test_a_trace_that_is_too_long_is_still_known_for_one(tmp_path):
+    with (tmp_path / "t").open("wb") as file:
+        file.write(SOUND)
+        file.truncate(json_bytes.MAX_TRACE_BYTES + 1)
+    assert looks_like_chrome(tmp_path / "t")
+    with pytest.raises(FlopsanError, match="record fewer steps"):
+        read_chrome(tmp_path / "t")
+
+
+def test_a_list_of_mostly_other_things_is_refused(tmp_path):
+    content = SOUND.replace(FIFTH, b"0," * MAX_LOST_EVENTS + b"0")
+    assert "mostly not trace events" in refusal(tmp_path, content)
+
+
+def test_a_small_file_is_read_whatever_its_inflation(tmp_path):
+    (tmp_path / "t").write_bytes(gzip.compress(SOUND.replace(FIFTH, FIFTH + b" " * 10**7)))
+    assert_whole(read_chrome(tmp_path / "t"))

@@ -45,7 +45,7 @@ values = st.recursive(
     max_leaves=6,
 )
 events = st.builds(
-    lambda members, first: {"ph": "X", **members} if first else {**members, "ph": "X"},
+    lambda members, first: {"ph": "X", **members} | {"ph": "X"} if first else {**members, "ph": "X"},
     st.dictionaries(keys, values, max_size=3),
     st.booleans(),
 )
@@ -61,9 +61,9 @@ block_sizes = st.sampled_from([1, 2, 5, 17, 64, 300, 10**6])
 
 
 @pytest.fixture(scope="module", autouse=True)
-def short_opening():
+def short_lookahead():
     """Otherwise these small documents would be held whole before the first split."""
-    with mock.patch.object(json_split, "_OPENING_BYTES", 64):
+    with mock.patch.object(json_split, "_LOOKAHEAD_BYTES", 200):
         yield
 
 
