@@ -35,6 +35,7 @@ for step in range(10**9):
 def temp(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("temp")
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    monkeypatch.setenv("TMPDIR", str(folder))
     monkeypatch.setenv("TOKEN", SECRET)
     return folder
 
@@ -97,6 +98,16 @@ def test_each_window_gets_its_own_steps_and_anchors_and_no_report_is_kept(projec
     for window, events in zip(journal.all("window"), (first, second), strict=True):
         ours = [moment for group in window["anchors"] for moment in group]
         assert events.name[events.name.startswith("flopsan")].tolist() == ["flopsan.anchor"] * len(ours)
+    assert_nothing_is_left(project, temp)
+
+
+def test_analyze_places_what_nsys_recorded_on_the_jobs_lines(project, nsys, temp):
+    project.write("train.py", LOOP)
+    done = project.flopsan("analyze", "train.py", "--profiler", "nsys", "--steps", "3", "--format", "json")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["steps"] == 3
+    query = "SELECT DISTINCT file, line, phase FROM events WHERE name = 'aten::addmm' AND step >= 0"
+    assert project.flopsan("query", query, "--format", "csv").stdout.split()[1:] == ["train.py,5,forward"]
     assert_nothing_is_left(project, temp)
 
 
