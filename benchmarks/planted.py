@@ -12,8 +12,8 @@ from pathlib import Path
 from plants import ORIGINAL, PLANTS, source
 
 from flopsan import api
-from flopsan.agent.analysis import analyze_job
 from flopsan.agent.bench import bench_of
+from flopsan.agent.job_analysis import analyze_job
 from flopsan.agent.timing import measure
 from flopsan.runtime.job import resolve_job
 from flopsan.runtime.launch import no_progress

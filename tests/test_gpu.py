@@ -16,7 +16,7 @@ def test_kernels_shapes_and_memory_are_recorded_and_placed(project):
     attention = kernels[kernels["line"] == project.line("train.py", "scaled_dot_product_attention")]
     assert set(attention["phase"]) == {"forward", "backward"}
     assert (kernels["file"] == "train.py").mean() > 0.95
-    assert (events.loc[events["kind"] == "memory", "device"] >= 0).any()
+    assert (api.table("memory", analysis.folder)["device"] >= 0).any()
     assert "[8, 192" in "".join(events["shapes"].unique())
     (device,) = analysis.summary.devices
     assert 0 < device.busy_ns <= device.span_ns

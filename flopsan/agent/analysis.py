@@ -1,24 +1,18 @@
-"""From a job to its ranked findings, stored as a run."""
+"""The result of `analyze`, for a job or a trace."""
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from flopsan.agent.candidates import confirm_rewrite
-from flopsan.analyzer.graph import build_graph, node_link
-from flopsan.analyzer.profile import build_profile
-from flopsan.analyzer.summary import Summary, summarize
-from flopsan.rules.catalogue import RULES
-from flopsan.rules.engine import Cleared, Finding, Unexplained, diagnose
+import msgspec
+
+from flopsan.analyzer.summary import Summary
+from flopsan.errors import FlopsanError
+from flopsan.rules.engine import Cleared, Finding, Unexplained
 from flopsan.runtime import store
-from flopsan.runtime.capture import capture
-from flopsan.runtime.frames import SCHEMA_VERSION
-from flopsan.runtime.job import Job
-from flopsan.runtime.launch import Progress
-from flopsan.runtime.provenance import dirty_diff, provenance
-from flopsan.runtime.recording import Recording
+from flopsan.runtime.schema import SCHEMA_VERSION
 
 
 @dataclass(frozen=True)
@@ -46,32 +40,20 @@ class Analysis:
         }
 
 
-def analyze_job(job: Job, steps: int | None, skip: int, progress: Progress) -> tuple[Analysis, Recording]:
-    run = store.new_run(job.root)
-    diff = dirty_diff(job.root)
-    recording = capture(job, run, steps, skip, progress)
-    progress("Joining events to the source")
-    profile = build_profile(recording, job.root)
-    graph = build_graph(profile, job.label)
-    diagnosis = diagnose(profile, graph, RULES)
-    analysis = Analysis(
-        folder=run,
-        root=job.root,
-        job=job.label,
-        summary=summarize(profile),
-        findings=tuple(confirm_rewrite(finding, job.root) for finding in diagnosis.findings),
-        cleared=diagnosis.cleared,
-        unexplained=diagnosis.unexplained,
-        warnings=profile.warnings,
-    )
-    recording = replace(recording, events=profile.events)
-    store.write_tables(run, recording)
-    store.write_document(run, "graph", {"run": run.name, **node_link(graph)})
-    store.write_document(run, "analysis", analysis.to_json())
-    if diff:
-        (run / "dirty.diff").write_bytes(diff)
-    # Last, because this is the file that makes the run a finished one.
-    store.write_document(
-        run, "run", {"run": run.name, **provenance(job, recording.machine), "dirty": bool(diff)}
-    )
-    return analysis, recording
+def read_analysis(run: Path, root: Path) -> Analysis:
+    document = store.read_document(run, "analysis")
+    try:
+        return Analysis(
+            run,
+            root,
+            document["job"],
+            msgspec.convert(document, Summary),
+            msgspec.convert(document["findings"], tuple[Finding, ...]),
+            msgspec.convert(document["not_a_problem"], tuple[Cleared, ...]),
+            msgspec.convert(document["unexplained"], tuple[Unexplained, ...]),
+            tuple(document["warnings"]),
+        )
+    except (KeyError, msgspec.ValidationError) as error:
+        raise FlopsanError(
+            f"Cannot read the analysis in {run} ({error}). Run `flopsan analyze` again."
+        ) from None

@@ -37,7 +37,7 @@ class Bench:
 
 
 def bench_of(job: Job, run: Path, recording: Recording, summary: Summary, progress: Progress) -> Bench:
-    timed = recording.steps.loc[recording.steps["role"] == "timed", "step"]
+    timed = recording.steps.step[recording.steps.role == "timed"]
     machine = recording.machine
     host_fits = 2 * machine["host_bytes"] < ROOM_FOR_TWO * os.sysconf("SC_PAGE_SIZE") * os.sysconf(
         "SC_PHYS_PAGES"

@@ -17,7 +17,7 @@ from flopsan.rewriters.engine import Proposal
 from flopsan.rewriters.patch import apply_proposals, unified_diff
 from flopsan.rules.engine import Finding
 from flopsan.runtime import store
-from flopsan.runtime.frames import SCHEMA_VERSION
+from flopsan.runtime.schema import SCHEMA_VERSION
 
 # After these verdicts one site may be to blame, so the sites of a rewrite are tried singly.
 WORTH_SPLITTING = ("parity-failed", "job-failed", "over-budget")

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from flopsan.agent.candidates import read_file
+from flopsan.analyzer.source import python_files
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.catalogue import REWRITES
 from flopsan.rewriters.engine import Change, Declined, Proposal, Rewrite, propose
 from flopsan.rewriters.patch import unified_diff
 from flopsan.rules.catalogue import RULES
-from flopsan.runtime.frames import SCHEMA_VERSION
-
-NOT_SOURCE = frozenset({"site-packages", "node_modules", "__pycache__"})
+from flopsan.runtime.schema import SCHEMA_VERSION
 
 Measured = Sequence[Mapping[str, Any]]  # the findings of the latest run, as stored
 
@@ -110,22 +109,10 @@ def select_rewrites(select: Sequence[str]) -> list[Rewrite]:
 
 
 def _python_files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
-    """Each file, and whether the user named it. Hidden folders and environments are not the project's."""
+    """Each file, and whether the user named it."""
     for path in paths:
         if not path.exists():
             raise FlopsanError(f"There is no {path}.")
         if not path.is_dir():
             yield path.resolve(), True
-        for folder, folders, files in os.walk(path.resolve()):
-            here = Path(folder)
-            folders[:] = sorted(
-                name
-                for name in folders
-                if not (name.startswith(".") or name in NOT_SOURCE)
-                and not any(os.path.exists(here / name / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-            )
-            yield from (
-                (here / name, False)
-                for name in sorted(files)
-                if name.endswith(".py") and not (here / name).is_symlink()
-            )
+        yield from ((each, False) for each in python_files(path.resolve()))

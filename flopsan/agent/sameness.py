@@ -9,7 +9,7 @@ from typing import Any
 
 from flopsan.agent.bench import Bench
 from flopsan.agent.differences import Sketches, first_difference, free_run_difference
-from flopsan.analyzer.source import parse_source
+from flopsan.analyzer.structure import parse_source
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime.launch import NO_EDITS, Edits
 

@@ -8,13 +8,16 @@ from __future__ import annotations
 from statistics import median
 
 import numpy as np
-import pandas as pd
 
-from flopsan.runtime.frames import NONE
+from flopsan.analyzer.groups import changes, combined, numbered
+from flopsan.analyzer.phases import PHASES
+from flopsan.analyzer.slices import Host
 from flopsan.runtime.probe import schedule
 from flopsan.runtime.probe.sampler import TICK_NS
+from flopsan.runtime.schema import Samples, Slices, Steps
+from flopsan.runtime.table import NONE, Float64, Ids
+from flopsan.runtime.texts import Texts
 
-KEY = ["host_stack", "host_phase"]
 # The profiler adds a few microseconds to an op, so a stretch this long inside one is the op's own.
 FIRM_NS = 25_000
 # In a very short run the trace counts for as much as this many samples.
@@ -23,12 +26,21 @@ PRIOR_SAMPLES = 30
 LATE_LINES = 3
 
 
-def step_weights(steps: pd.DataFrame) -> dict[int, float]:
+class Weights:
     """How many timed steps each profiled step stands for. Slow steps stand for slow ones."""
-    timed, profiled = (
-        dict(zip(own["step"], own["duration_ns"], strict=True))
-        for own in (steps[steps["role"] == role] for role in ("timed", "profiled"))
-    )
+
+    def __init__(self, steps: Steps) -> None:
+        timed, profiled = (
+            dict(steps.take(steps.role == role).rows("step", "duration_ns")) for role in ("timed", "profiled")
+        )
+        weights = {NONE: 0.0, **dict(sorted(_step_weights(timed, profiled).items()))}
+        self._steps, self._weights = np.array(list(weights), np.int32), np.array(list(weights.values()))
+
+    def __call__(self, steps: Ids) -> Float64:
+        return np.asarray(self._weights[np.searchsorted(self._steps, steps)])
+
+
+def _step_weights(timed: dict[int, int], profiled: dict[int, int]) -> dict[int, float]:
     if not timed or not profiled:
         return dict.fromkeys(profiled, 1.0)
     numbers, durations = list(timed), list(timed.values())
@@ -45,79 +57,76 @@ def step_weights(steps: pd.DataFrame) -> dict[int, float]:
     return {step: len(slow) / len(seen) if step in seen else usual for step in profiled}
 
 
-def price(slices: pd.DataFrame, steps: pd.DataFrame, samples: pd.DataFrame) -> pd.DataFrame:
-    """`slices` with `cost_ns`, which adds up to the timed steps, and a row for each line only sampled."""
-    weights = step_weights(steps)
-    timed = steps[steps["role"] == "timed"]
-    on_host = slices["duration_ns"] * slices["host_step"].map(weights).fillna(0.0)
-    if timed.empty:
-        return slices.assign(cost_ns=on_host)
-    total_ns = timed["duration_ns"].sum()
-    firm = (slices["host_op"] != NONE) & (slices["duration_ns"] >= FIRM_NS)
-    lines = slices[KEY].assign(profiled=on_host, firm=on_host.where(firm, 0.0)).groupby(KEY).sum()
-    lines = _with_samples(lines, samples[samples["step"].isin(timed["step"])], total_ns)
-    _return_late_ticks(lines, slices)
+def price(slices: Slices, host: Host, steps: Steps, samples: Samples) -> None:
+    """Make `cost_ns` add up to the timed steps, and add a slice for each line that was only sampled."""
+    timed = steps.take(steps.role == "timed")
+    if not len(timed):
+        return
+    weights, total_ns = Weights(steps), int(timed.duration_ns.sum())
+    samples = samples.take(np.isin(samples.step, timed.step))
+    # A line is a stack in one phase.
+    stacks = np.concatenate([slices.host_stack, samples.stack])
+    phases = np.concatenate([host.phase, np.array(list(map(PHASES.index, samples.phase.tolist())), np.int8)])
+    firsts, lines = numbered(combined(stacks, phases))
+    stacks, phases, own = stacks[firsts], phases[firsts], lines[: len(slices)]
+
+    on_host = slices.duration_ns * weights(host.step)
+    is_firm = (host.op != NONE) & (slices.duration_ns >= FIRM_NS)
+    profiled, firm = (np.bincount(own, each, len(firsts)) for each in (on_host, on_host * is_firm))
+    real = total_ns * _shares(np.bincount(lines[len(slices) :], samples.duration_ns, len(firsts)), profiled)
+    _return_late_ticks(own[changes(own)], phases, real, firm, profiled)
 
     # What the profiler added, it added to Python and to tiny ops, so they give way first.
-    stretch = (lines["real"] / lines["profiled"]).where(lines["real"] > lines["profiled"])
-    soft = ((lines["real"] - lines["firm"]) / (lines["profiled"] - lines["firm"])).clip(0, 1)
-    factors = pd.DataFrame(
-        {"firm": stretch.fillna((lines["real"] / lines["firm"]).clip(upper=1)), "soft": stretch.fillna(soft)}
+    stretch, longer = _ratio(real, profiled), real > profiled
+    of_firm = np.where(longer, stretch, np.minimum(_ratio(real, firm), 1))
+    of_soft = np.where(longer, stretch, np.clip(_ratio(real - firm, profiled - firm), 0, 1))
+    slices.cost_ns = on_host * np.where(is_firm, of_firm[own], of_soft[own])
+    on_gpu = bool((slices.state != "host").any())
+    unseen = (profiled == 0) & (real > 0)
+    slices.extend(
+        Slices.of(
+            int(unseen.sum()),
+            duration_ns=0,
+            cost_ns=real[unseen],
+            state="idle" if on_gpu else "host",
+            stack=stacks[unseen],
+            host_stack=stacks[unseen],
+            phase=Texts(phases[unseen], PHASES),
+        )
     )
-    own = factors.replace(np.inf, 0.0).fillna(0.0).reindex(pd.MultiIndex.from_frame(slices[KEY]))
-    priced = slices.assign(cost_ns=on_host * np.where(firm, own["firm"], own["soft"]))
-    unseen = lines[(lines["profiled"] == 0) & (lines["real"] > 0)].reset_index()
-    on_gpu = bool((slices["state"] != "host").any())
-    priced = pd.concat([priced, _sampled_slices(unseen, "idle" if on_gpu else "host")], ignore_index=True)
-    return _with_device_time(priced, weights, total_ns) if on_gpu else priced
+    if on_gpu:
+        slices.cost_ns = _with_device_time(slices, weights, total_ns)
 
 
-def _with_samples(lines: pd.DataFrame, samples: pd.DataFrame, total_ns: int) -> pd.DataFrame:
-    sampled = samples.groupby(["stack", "phase"])["duration_ns"].sum().rename_axis(KEY)
-    lines = lines.join(sampled.rename("sampled"), how="outer").fillna(0.0).astype(float)
-    count = lines["sampled"].sum() / TICK_NS
-    trust = count / (count + PRIOR_SAMPLES) if lines["profiled"].sum() else 1.0
-    shares = lines[["sampled", "profiled"]] / lines[["sampled", "profiled"]].sum().clip(lower=1)
-    lines["real"] = total_ns * (trust * shares["sampled"] + (1 - trust) * shares["profiled"])
-    return lines
+def _ratio(above: Float64, below: Float64) -> Float64:
+    return np.asarray(np.divide(above, below, out=np.zeros(len(above)), where=below > 0))
 
 
-def _return_late_ticks(lines: pd.DataFrame, slices: pd.DataFrame) -> None:
+def _shares(sampled: Float64, profiled: Float64) -> Float64:
+    count = sampled.sum() / TICK_NS
+    trust = count / (count + PRIOR_SAMPLES) if profiled.sum() else 1.0
+    return np.asarray(
+        trust * sampled / max(1, sampled.sum()) + (1 - trust) * profiled / max(1, profiled.sum())
+    )
+
+
+def _return_late_ticks(order: Ids, phases: Ids, real: Float64, firm: Float64, profiled: Float64) -> None:
     """Python looks for signals after a call but not after `a @ b`, so that op's ticks land on a later line.
 
     They go back from a line that has more than the trace allows, to one just before it that has less.
     """
-    positions = lines.index.get_indexer(pd.MultiIndex.from_frame(slices[KEY]))
-    order = positions[np.flatnonzero(np.diff(positions, prepend=NONE))]
-    real, firm, profiled = (lines[column].to_numpy(copy=True) for column in ("real", "firm", "profiled"))
-    phases = lines.index.get_level_values("host_phase")
     for distance in range(1, LATE_LINES + 1):
-        pairs = np.unique(np.column_stack([order[:-distance], order[distance:]]), axis=0)
-        for earlier, later in pairs:
+        for earlier, later in sorted(set(zip(order.tolist(), order[distance:].tolist(), strict=False))):
             moved = min(firm[earlier] - real[earlier], real[later] - profiled[later])
             if moved > 0 and phases[earlier] == phases[later]:
                 real[earlier] += moved
                 real[later] -= moved
-    lines["real"] = real
 
 
-def _sampled_slices(lines: pd.DataFrame, state: str) -> pd.DataFrame:
-    return lines[KEY].assign(
-        **dict.fromkeys(("start_ns", "event", "op", "step", "host_step", "host_op"), NONE),
-        duration_ns=0,
-        state=state,
-        stack=lines["host_stack"],
-        phase=lines["host_phase"],
-        module="",
-        cost_ns=lines["real"],
-    )
-
-
-def _with_device_time(slices: pd.DataFrame, weights: dict[int, float], total_ns: int) -> pd.DataFrame:
+def _with_device_time(slices: Slices, weights: Weights, total_ns: int) -> Float64:
     """The profiler does not slow a kernel, so the GPU's real idle time is the timed steps less its work."""
-    idle = slices["state"] == "idle"
-    work = (slices["duration_ns"] * slices["step"].map(weights).fillna(0.0)).where(~idle, 0.0)
+    idle = slices.state == "idle"
+    work = slices.duration_ns * weights(slices.step) * ~idle
     work *= min(1.0, total_ns / max(1.0, work.sum()))
-    waiting = slices["cost_ns"].where(idle, 0.0)
-    waiting *= (total_ns - work.sum()) / max(1.0, waiting.sum())
-    return slices.assign(cost_ns=work + waiting)
+    waiting = slices.cost_ns * idle
+    return np.asarray(work + waiting * (total_ns - work.sum()) / max(1.0, waiting.sum()))

@@ -44,12 +44,19 @@ _FORMULAS: dict[str, Callable[[Shapes], int]] = {
 }
 
 
+COUNTED = frozenset(f"aten::{name}" for name in (*_FORMULAS, "convolution", "convolution_backward"))
+
+
+@lru_cache(maxsize=65536)
 def flat_shapes(shapes: str) -> list[list[int]]:
-    """An event's `shapes`, with a list of tensors spread out."""
+    """An event's `shapes`, with a list of tensors spread out. Empty if they are not shapes."""
     flat: list[list[int]] = []
-    for shape in json.loads(shapes or "[]"):
-        flat += shape if shape and isinstance(shape[0], list) else [shape]
-    return flat
+    try:
+        for shape in json.loads(shapes or "[]"):
+            flat += shape if shape and isinstance(shape[0], list) else [shape]
+        return flat if all(isinstance(size, int) for shape in flat for size in shape) else []
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return []
 
 
 def _convolution(shapes: Shapes, scalars: Sequence[str]) -> int:
@@ -76,7 +83,6 @@ def _convolution_backward(shapes: Shapes, scalars: Sequence[str]) -> int:
     )
 
 
-@lru_cache(maxsize=65536)
 def event_flops(name: str, shapes: str, scalars: str) -> int:
     """0 for an op that multiplies no matrices, or that was recorded without what its formula needs."""
     name = name.removeprefix("aten::")
@@ -85,7 +91,7 @@ def event_flops(name: str, shapes: str, scalars: str) -> int:
             formula = _convolution if name == "convolution" else _convolution_backward
             return formula(flat_shapes(shapes), json.loads(scalars))
         return _FORMULAS[name](flat_shapes(shapes)) if name in _FORMULAS else 0
-    except (IndexError, TypeError, ValueError):
+    except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError):
         return 0
 
 

@@ -5,39 +5,40 @@ Times, counts and FLOPs are over the timed steps, and a node's time includes all
 
 from __future__ import annotations
 
-import json
 from collections import Counter, defaultdict
 from typing import Any
 
 import networkx as nx
-import pandas as pd
+import numpy as np
 
-from flopsan.analyzer.op_nodes import add_node, add_ops, add_schedule
+from flopsan.analyzer.groups import positions, split, totals
+from flopsan.analyzer.op_nodes import add_node, add_ops, add_schedule, input_shapes
 from flopsan.analyzer.profile import Place, Profile
-from flopsan.runtime.frames import NONE
+from flopsan.analyzer.recorded.frames import MODULE_CALL
+from flopsan.runtime.recording import Module
+from flopsan.runtime.table import NONE, Float64
 
 JOB = "job"
 
 
-def build_graph(profile: Profile, label: str) -> nx.DiGraph:
+def build_graph(profile: Profile) -> nx.DiGraph:
     graph = nx.DiGraph(steps=len(profile.timed) if profile.recording.signal else 0, wall_ns=profile.total_ns)
     anchor = profile.place(profile.recording.signal_stack) or profile.place(
-        profile.costliest_stack(profile.slices["stack"].to_numpy() != NONE)
+        profile.costliest_stack(positions(profile.slices.stack != NONE))
     )
-    add_node(graph, JOB, "job", label, anchor, time_ns=profile.total_ns, count=1)
-    _add_phases(graph, profile)
-    scopes = _add_source(graph, profile)
-    _add_modules(graph, profile, scopes)
+    weights = profile.weights(np.arange(len(profile.events)))
+    flops = profile.events.flops * weights
+    add_node(graph, JOB, "job", profile.label, anchor, time_ns=profile.total_ns, count=1, flops=flops.sum())
+    _add_phases(graph, profile, weights, flops)
+    scopes = _add_source(graph, profile, flops)
+    _add_modules(graph, profile, scopes, weights, flops)
     _add_layers(graph)
-    add_ops(graph, profile, scopes)
+    add_ops(graph, profile, scopes, weights, flops)
     add_schedule(graph, profile)
     for _, node in graph.nodes(data=True):
-        if (
-            node["file"] is None and anchor
-        ):  # code that no project frame was above, such as a library's thread
+        if node["file"] is None and anchor:  # no project frame was above it, as in a library's thread
             node.update(file=anchor.file, line=anchor.line)
-        node.update(time_ns=round(node["time_ns"]), count=round(node["count"]), flops=round(node["flops"]))
-    graph.nodes[JOB]["flops"] = round(float((profile.events["flops"] * profile.weights).sum()))
+        node.update({key: round(float(node[key])) for key in ("time_ns", "count", "flops")})
     return graph
 
 
@@ -48,22 +49,24 @@ def node_link(graph: nx.DiGraph) -> dict[str, Any]:
     return data
 
 
-def _work(profile: Profile) -> pd.DataFrame:
-    return profile.events.assign(work=profile.events["flops"] * profile.weights, weight=profile.weights)
-
-
-def _add_phases(graph: nx.DiGraph, profile: Profile) -> None:
-    events = _work(profile)
-    flops = events.groupby("phase")["work"].sum()
-    ranges = events[events["kind"] == "phase"]
-    counts = ranges.groupby("name")["weight"].sum()
-    for name, own in profile.slices.groupby("phase"):
-        entered = ranges.loc[ranges["name"] == name, "stack"]
-        stack = own.groupby("host_stack")["cost_ns"].sum().idxmax() if entered.empty else entered.iloc[0]
-        facts = {"time_ns": own["cost_ns"].sum(), "flops": flops.get(name, 0), "count": counts.get(name, 0)}
+def _add_phases(graph: nx.DiGraph, profile: Profile, weights: Float64, flops: Float64) -> None:
+    events, slices = profile.events, profile.slices
+    by_phase = events.phase.totals(flops)
+    ranges = positions(events.kind == "phase")
+    counts = events.name[ranges].totals(weights[ranges])
+    for code, own in split(np.arange(len(slices)), slices.phase.codes):
+        name = slices.phase.values[code]
+        entered = ranges[events.name[ranges] == name]
+        costs = totals(slices.host_stack[own], slices.cost_ns[own])
+        stack = _line_at(profile, int(entered[0])) if entered.size else max(costs, key=costs.__getitem__)
+        facts = {
+            "time_ns": profile.cost_ns(own),
+            "flops": by_phase.get(name, 0),
+            "count": counts.get(name, 0),
+        }
         add_node(graph, f"phase:{name}", "phase", name, profile.place(stack), **facts)
         graph.add_edge(JOB, f"phase:{name}", kind="contains")
-    if profile.recording.startup_ns is not None:
+    if profile.recording.startup_ns is not None and "phase:start-up" not in graph:
         outermost = profile.place([NONE, *profile.chain(profile.recording.signal_stack)][-1])
         top = Place(outermost.file, 1, 1) if outermost else None
         add_node(
@@ -72,38 +75,46 @@ def _add_phases(graph: nx.DiGraph, profile: Profile) -> None:
         graph.add_edge("phase:start-up", JOB, kind="next")
 
 
-def _add_source(graph: nx.DiGraph, profile: Profile) -> dict[int, str]:
+def _line_at(profile: Profile, mark: int) -> int:
+    """The stack at which a phase or a module was entered: the probe's ranges begin on their caller's line."""
+    while mark != NONE and profile.events.kind[mark] not in ("line", "function"):
+        mark -= 1
+    return NONE if mark == NONE else int(profile.events.stack[mark])
+
+
+def _add_source(graph: nx.DiGraph, profile: Profile, work: Float64) -> dict[int, str]:
     """Add the functions and loops that ran. Returns the innermost of them for each stack."""
-    steps = profile.recording.steps
-    scale = len(profile.timed) / max(1, (steps["role"] == "profiled").sum())
-    times = profile.slices.groupby("stack")["cost_ns"].sum()
-    flops = _work(profile).groupby("stack")["work"].sum()
+    scale = len(profile.timed) / max(1, (profile.recording.steps.role == "profiled").sum())
+    times, flops = totals(profile.slices.stack, profile.slices.cost_ns), totals(profile.events.stack, work)
     scopes: dict[int, str] = {NONE: JOB}
     enclosing: dict[int, frozenset[str]] = {NONE: frozenset()}
     hits: Counter[tuple[str, int]] = Counter()
-    for stack in profile.recording.stacks.itertuples():
-        source = profile.source(stack.file)
-        function = source.function(stack.line)
-        name = function.name if function else "<module>"
-        own = [f"function:{stack.file}:{name}"]
+    rows = profile.recording.stacks.rows("caller", "file", "line", "function", "hits")
+    for stack, (caller, file, line, called, count) in enumerate(rows):
+        source = profile.source(file)
+        function = source.function(line)
+        name = function.name if function else "<module>" if source.lines else called
+        first = function.def_line if function else 1 if name == "<module>" else line
+        own = [f"function:{file}:{name}"]
         if own[0] not in graph:
-            line = function.def_line if function else 1
-            add_node(graph, own[0], "function", name, Place(stack.file, line, line), count=int(not function))
-        if scopes[stack.caller] != own[0] and not _is_inline(stack.function):
-            graph.add_edge(scopes[stack.caller], own[0], kind="calls")
-        if function and stack.line <= function.def_line:
-            graph.nodes[own[0]]["count"] += stack.hits * scale
-        hits[stack.file, stack.line] += 0 if _is_inline(stack.function) else stack.hits
-        for loop in source.loops_around(stack.line):
-            own.append(f"loop:{stack.file}:{loop.line}")
+            add_node(
+                graph, own[0], "function", name, Place(file, first, first), count=int(name == "<module>")
+            )
+        if scopes[caller] != own[0] and not (_is_inline(called) and source.lines):
+            graph.add_edge(scopes[caller], own[0], kind="calls")
+        if name != "<module>" and line <= first:
+            graph.nodes[own[0]]["count"] += count * scale
+        hits[file, line] += 0 if _is_inline(called) else count
+        for loop in source.loops_around(line):
+            own.append(f"loop:{file}:{loop.line}")
             if own[-1] not in graph:
-                add_node(graph, own[-1], "loop", loop.header, Place(stack.file, loop.line, loop.end_line))
+                add_node(graph, own[-1], "loop", loop.header, Place(file, loop.line, loop.end_line))
                 graph.add_edge(own[-2], own[-1], kind="contains")
-        scopes[stack.id] = own[-1]
-        enclosing[stack.id] = enclosing[stack.caller] | set(own)
-        for each in enclosing[stack.id]:
-            graph.nodes[each]["time_ns"] += times.get(stack.id, 0.0)
-            graph.nodes[each]["flops"] += flops.get(stack.id, 0.0)
+        scopes[stack] = own[-1]
+        enclosing[stack] = enclosing[caller] | set(own)
+        for each in enclosing[stack]:
+            graph.nodes[each]["time_ns"] += times.get(stack, 0.0)
+            graph.nodes[each]["flops"] += flops.get(stack, 0.0)
     for file, source in profile.sources.items():
         for loop in source.loops:
             if (key := f"loop:{file}:{loop.line}") in graph:
@@ -117,19 +128,21 @@ def _is_inline(function: str) -> bool:
     return function.startswith("<") and function != "<module>"
 
 
-def _add_modules(graph: nx.DiGraph, profile: Profile, scopes: dict[int, str]) -> None:
-    events = _work(profile)
-    calls = events[(events["kind"] == "module") & (events["weight"] > 0)]
-    counts = calls.groupby("name")["weight"].sum()
-    # A module's range begins on its caller's line.
-    lines = events[events["kind"] == "line"]
-    firsts = pd.merge_asof(
-        calls.drop_duplicates("name")[["name", "start_ns"]], lines[["start_ns", "stack"]], on="start_ns"
-    )
-    called_at = dict(zip(firsts["name"], firsts["stack"].fillna(NONE).astype(int), strict=True))
-    forward = profile.ops[(profile.ops["forward_op"] == NONE) & profile.ops["shapes"].str.match(r"\[\[\d")]
-    shapes = forward.drop_duplicates("module").set_index("module")["shapes"]
-    for module in profile.recording.modules:
+def _add_modules(
+    graph: nx.DiGraph, profile: Profile, scopes: dict[int, str], weights: Float64, flops: Float64
+) -> None:
+    events, ops = profile.events, profile.ops
+    calls = positions((events.kind == "module") | events.name.startswith(MODULE_CALL))
+    counts = events.module[calls].totals(weights[calls])
+    firsts = dict(zip(events.module[calls[::-1]].tolist(), calls[::-1].tolist(), strict=True))
+    called_at = {name: _line_at(profile, mark) for name, mark in firsts.items()}
+    forward = ops[(events.forward_op[ops] == NONE) & events.shapes[ops].matches(r"^\[\[\d")][::-1]
+    shapes = dict(zip(events.module[forward].tolist(), events.shapes[forward].tolist(), strict=True))
+    # A trace names a module by its class and a number, and does not count its parameters.
+    named = [
+        Module(name, name.rpartition(".")[2].rpartition("_")[0], None, None, None) for name in sorted(firsts)
+    ]
+    for module in profile.recording.modules if profile.live else named:
         key, parent = f"module:{module.name}", f"module:{module.name.rpartition('.')[0]}"
         stack = called_at.get(module.name, NONE)
         defined = Place(module.file, module.line, module.line) if module.file and module.line else None
@@ -144,14 +157,14 @@ def _add_modules(graph: nx.DiGraph, profile: Profile, scopes: dict[int, str]) ->
             count=counts.get(module.name, 0),
             type=module.kind,
             parameters=module.parameters,
-            input_shapes=json.loads(shapes[module.name]) if module.name in shapes else None,
+            input_shapes=input_shapes(shapes.get(module.name, "")),
         )
         graph.add_edge(parent if above else scopes[stack], key, kind="contains" if above else "calls")
-    for column, totals in (
-        ("time_ns", profile.slices.groupby("module")["cost_ns"].sum()),
-        ("flops", events.groupby("module")["work"].sum()),
+    for column, by_module in (
+        ("time_ns", profile.slices.module.totals(profile.slices.cost_ns)),
+        ("flops", events.module.totals(flops)),
     ):
-        for name, value in totals.items():
+        for name, value in by_module.items():
             while name:
                 if f"module:{name}" in graph:
                     graph.nodes[f"module:{name}"][column] += value
@@ -168,11 +181,9 @@ def _add_layers(graph: nx.DiGraph) -> None:
     for (parent, kind, parameters), keys in alike.items():
         if len(keys) > 1 and parameters:
             members = [graph.nodes[key] for key in keys]
-            totals = {
-                column: sum(each[column] for each in members) for column in ("time_ns", "count", "flops")
-            }
+            sums = {column: sum(each[column] for each in members) for column in ("time_ns", "count", "flops")}
             layer = f"layer:{members[0]['name']}"
-            add_node(graph, layer, "layer", f"{parent}.*", None, type=kind, repeat=len(keys), **totals)
+            add_node(graph, layer, "layer", f"{parent}.*", None, type=kind, repeat=len(keys), **sums)
             graph.nodes[layer].update(file=members[0]["file"], line=members[0]["line"])
             graph.add_edge(f"module:{parent}", layer, kind="contains")
             graph.add_edges_from(((layer, key) for key in keys), kind="repeats")

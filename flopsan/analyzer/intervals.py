@@ -8,74 +8,66 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from flopsan.runtime.frames import NONE
+from flopsan.runtime.table import NONE, Ids, Int64
 
-Ints = NDArray[np.int64]
+
+def pick(values: NDArray[Any], positions: Ids, default: Any = NONE) -> NDArray[Any]:
+    """`values[positions]`, with `default` where a position is NONE."""
+    if not len(values):
+        return np.full(len(positions), default, values.dtype)
+    found = values[positions]
+    found[positions == NONE] = default
+    return np.asarray(found)
 
 
 @dataclass(frozen=True)
 class Owners:
-    """Who owns each moment: `owners[i]` from `cuts[i]` until the next cut, and NONE before the first."""
+    """Intervals in order of their starts, each inside its parent or apart from the rest."""
 
-    cuts: Ints
-    owners: Ints
+    ids: Ids
+    starts: Int64
+    ends: Int64
+    parents: Ids  # positions among these intervals
 
-    def at(self, moments: Ints) -> Ints:
-        return np.concatenate([[NONE], self.owners]).astype(np.int64)[
-            np.searchsorted(self.cuts, moments, "right")
-        ]
+    def at(self, moments: Int64) -> Ids:
+        """The id of the innermost interval at each moment, or NONE."""
+        found = (np.searchsorted(self.starts, moments, "right") - 1).astype(np.int32)
+        over = np.flatnonzero((found != NONE) & (pick(self.ends, found) <= moments))
+        while over.size:
+            found[over] = above = self.parents[found[over]]
+            over = over[(above != NONE) & (self.ends[above] <= moments[over])]
+        return pick(self.ids, found)
+
+    def held_before(self, moments: Int64) -> Int64:
+        """Of intervals that are all apart: how much time they hold before each moment."""
+        last = np.searchsorted(self.starts, moments, "right") - 1
+        unfinished = np.maximum(pick(self.ends, last) - moments, 0) * (last != NONE)
+        return np.asarray(pick(np.cumsum(self.ends - self.starts), last, 0) - unfinished)
 
 
-def nest(ids: Ints, starts: Ints, ends: Ints) -> tuple[Ints, Owners]:
-    """Each interval's parent, and the innermost interval at each moment.
+def nest(ids: Ids, starts: Int64, ends: Int64) -> Owners:
+    """For intervals sorted by start, the longer first. A parent is the last that holds its child's middle.
 
-    The intervals are sorted by start, the longer first. One that outlasts its parent is cut short.
+    The middle, because rounded clocks let a child stick out of its parent, and a sibling reach into the next.
     """
-    parents: list[int] = []
-    cuts: list[int] = []
-    owners: list[int] = []
-    entered: list[tuple[int, int]] = []
-
-    def close_until(moment: float) -> None:
-        while entered and entered[-1][1] <= moment:
-            cuts.append(entered.pop()[1])
-            owners.append(entered[-1][0] if entered else NONE)
-
-    for number, start, end in zip(ids.tolist(), starts.tolist(), ends.tolist(), strict=True):
-        close_until(start)
-        parents.append(entered[-1][0] if entered else NONE)
-        entered.append((number, min(end, entered[-1][1]) if entered else end))
-        cuts.append(start)
-        owners.append(number)
-    close_until(float("inf"))
-    return np.array(parents, np.int64), Owners(np.array(cuts, np.int64), np.array(owners, np.int64))
+    middles = starts + (ends - starts) // 2
+    parents = np.arange(-1, len(ids) - 1, dtype=np.int32)
+    open_ = np.flatnonzero(ends[:-1] <= middles[1:]) + 1
+    while open_.size:
+        # Whatever the candidate has ruled out ended before it did, so all of that is passed at once.
+        parents[open_] = above = parents[parents[open_]]
+        open_ = open_[(above != NONE) & (ends[above] <= middles[open_])]
+    return Owners(ids.astype(np.int32, copy=False), starts, ends, parents)
 
 
-def cover(ids: Ints, starts: Ints, ends: Ints) -> Owners:
-    """For intervals sorted by start that may overlap: at each moment, the earliest that is running."""
+def cover(ids: Ids, starts: Int64, ends: Int64) -> Owners:
+    """For intervals sorted by start that may overlap: each moment goes to the earliest that is running."""
     reached = np.maximum.accumulate(np.concatenate([starts[:1], ends]))[:-1]
     begins = np.maximum(starts, reached)
     adds = ends > begins
-    cuts = np.column_stack([begins[adds], ends[adds]]).ravel()
-    return Owners(cuts, np.column_stack([ids[adds], np.full(adds.sum(), NONE)]).ravel())
+    return Owners(ids[adds].astype(np.int32), begins[adds], ends[adds], np.full(adds.sum(), NONE, np.int32))
 
 
-def union_ns(starts: Ints, ends: Ints) -> int:
-    cuts = cover(np.zeros_like(starts), starts, ends).cuts
-    return int((cuts[1::2] - cuts[::2]).sum())
-
-
-def outermost(parents: Ints, marked: NDArray[np.bool_]) -> Ints:
-    """For each node of a forest, its outermost marked ancestor, itself included, or NONE."""
-    found = np.where(marked, np.arange(len(parents)), NONE)
-    above = parents.copy()
-    while (climbing := np.flatnonzero(above != NONE)).size:
-        ancestors = above[climbing]
-        found[climbing] = np.where(marked[ancestors], ancestors, found[climbing])
-        above[climbing] = parents[ancestors]
-    return found
-
-
-def pick(values: NDArray[Any], positions: Ints, default: object) -> NDArray[Any]:
-    """`values[positions]`, with `default` where a position is NONE."""
-    return np.append(values, np.array([default], dtype=values.dtype))[positions]
+def union_ns(starts: Int64, ends: Int64) -> int:
+    covered = cover(np.zeros(len(starts), np.int32), starts, ends)
+    return int((covered.ends - covered.starts).sum())

@@ -1,118 +1,72 @@
-"""Joins each event to its parent, op, step, phase, module and line."""
+"""Joins each event to its step, phase, module and line. Work on a device has those of its launch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 
 import numpy as np
-import pandas as pd
 
-from flopsan.analyzer.flops import event_flops
-from flopsan.analyzer.intervals import Ints, Owners, nest, outermost, pick
-from flopsan.runtime.frames import DEVICE_KINDS, HOST_KINDS, NONE
+from flopsan.analyzer.groups import Forest, positions
+from flopsan.analyzer.intervals import Owners, nest
+from flopsan.analyzer.links import by_thread, forward_ops
+from flopsan.analyzer.marks import Marks
+from flopsan.analyzer.phases import PHASES, STEP_MARKER, phase_codes
+from flopsan.runtime.schema import DEVICE_KINDS, HOST_KINDS, Events, Steps
+from flopsan.runtime.table import NONE, Ids, Int64
+from flopsan.runtime.texts import Texts
 
-BACKWARD_NODE = "autograd::engine::evaluate_function: "
-# Where the probe marked no phases, torch's own ranges do.
-PHASE_RANGES = {
-    "enumerate(DataLoader)": "loader",
-    "Optimizer.step#": "optimizer",
-    BACKWARD_NODE: "backward",
-}
-# An op is placed by a moment this far inside it, which absorbs the error between the two clocks.
+# An op is placed by a moment this far inside it, which absorbs the error between two clocks.
 INSIDE_NS = 3_000
 
 
-def owners_of(events: pd.DataFrame) -> Owners:
-    """The innermost of these events at each moment."""
-    starts = events["start_ns"].to_numpy()
-    return nest(events["id"].to_numpy(), starts, starts + events["duration_ns"].to_numpy())[1]
-
-
-def starts_with(names: pd.Series, prefixes: Iterable[str]) -> np.ndarray:
-    prefixes = tuple(prefixes)
-    return names.isin([name for name in names.unique() if name.startswith(prefixes)]).to_numpy(copy=True)  # type: ignore[no-any-return]
-
-
-def join(events: pd.DataFrame, steps: pd.DataFrame, stacks: pd.DataFrame) -> pd.DataFrame:
-    """`events` in order of time, numbered by position, with the join's columns filled in."""
-    events = events.sort_values(["start_ns", "duration_ns"], ascending=[True, False], ignore_index=True)
-    events["id"] = np.arange(len(events))
-    events["parent"] = parents = _parents(events)
-    events["op"] = outermost(parents, (events["kind"] == "op").to_numpy())
-    moments = (events["start_ns"] + np.minimum(events["duration_ns"] // 2, INSIDE_NS)).to_numpy()
-    # Work on a device belongs to the moment of its launch.
-    launched = events["kind"].isin(DEVICE_KINDS).to_numpy() & (parents != NONE)
-    moments = np.where(launched, moments[parents], moments)
-
-    def column_at(kind: str, column: str, default: object) -> np.ndarray:
-        return pick(events[column].to_numpy(), owners_of(events[events["kind"] == kind]).at(moments), default)
-
-    events["step"] = step_at(steps, moments)
-    events["phase"] = _phases(events, column_at("phase", "name", "other"))
-    stack, module = column_at("line", "stack", NONE), column_at("module", "name", "")
-    nodes = _innermost(parents, starts_with(events["name"], [BACKWARD_NODE]))
-    forward = pick(_forward_ops(events), nodes, NONE)
-    # A hook, a custom backward or a recomputation runs the project's own lines, and keeps them.
-    inherits = (forward != NONE) & (stack == stack[nodes])
-    events["forward_op"] = np.where(inherits, forward, NONE)
-    events["stack"] = stack = np.where(inherits, stack[forward], stack)
-    events["module"] = np.where(inherits, module[forward], module)
-    events["file"] = pick(stacks["file"].to_numpy(), stack, "")
-    events["line"] = pick(stacks["line"].to_numpy(), stack, NONE)
-    flops = np.array(list(map(event_flops, events["name"], events["shapes"], events["scalars"])), np.int64)
-    events["flops"] = np.where(outermost(parents, flops > 0) == events["id"], flops, 0)
-    return events
-
-
-def step_at(steps: pd.DataFrame, moments: Ints) -> Ints:
-    profiled = steps[steps["role"] == "profiled"].sort_values("start_ns")
-    return owners_of(profiled.assign(id=profiled["step"])).at(moments)
-
-
-def _parents(events: pd.DataFrame) -> Ints:
-    parents = np.full(len(events), NONE)
-    for _, own in events[events["kind"].isin(HOST_KINDS)].groupby("thread"):
-        ids, starts = own["id"].to_numpy(), own["start_ns"].to_numpy()
-        parents[ids] = nest(ids, starts, starts + own["duration_ns"].to_numpy())[0]
-    correlated = events[events["correlation"] != NONE]
-    work = correlated[correlated["kind"].isin(DEVICE_KINDS)]
-    parents[work["id"]] = _match(work, correlated[correlated["kind"] == "runtime"], "correlation", "nearest")
-    return parents
-
-
-def _match(left: pd.DataFrame, right: pd.DataFrame, key: str, direction: str) -> Ints:
-    """For each of `left`, the closest in time of `right` with its key: keys repeat across launches."""
-    merged = pd.merge_asof(
-        left[["start_ns", key]], right[["start_ns", key, "id"]], on="start_ns", by=key, direction=direction
+def place_events(events: Events, forest: Forest, marks: Marks, ranges: Mapping[str, str]) -> None:
+    """Fill in `stack`, `phase`, `module` and `forward_op`. `ranges` names the phases that marks may lack."""
+    stack, phase, module = (
+        np.array(each) for each in (events.stack, events.phase.codes, events.module.codes)
     )
-    return merged["id"].fillna(NONE).to_numpy(np.int64)  # type: ignore[no-any-return]
+    host = positions(events.kind.isin(HOST_KINDS))
+    opened = np.zeros(len(events), np.int8)
+    opened[host] = phase_codes(events.name[host], ranges)
+    for ids, parents in forest.down():
+        opened[ids] = np.maximum(opened[ids], opened[parents])
+    # A step's marker opens inside a call to the profiler, which says nothing of what runs under it.
+    for thread, ids in by_thread(events, host[~events.name[host].startswith(STEP_MARKER)]):
+        found = marks.at(thread, _moments(events, ids))
+        stack[ids], module[ids], phase[ids] = found.stack, found.module, np.maximum(found.phase, opened[ids])
+    work = _launched(events)
+    for column in (stack, phase, module):
+        column[work] = column[events.parent[work]]
+    nodes, forward = forward_ops(events, forest)
+    # A hook, a custom backward or a recomputation runs the project's own lines, and keeps them.
+    heirs = positions(forward != NONE)
+    heirs = heirs[stack[heirs] == stack[nodes[heirs]]]
+    for column in (stack, module):
+        column[heirs] = column[forward[heirs]]
+    events.forward_op = np.full(len(events), NONE, np.int32)
+    events.forward_op[heirs] = forward[heirs]
+    events.stack, events.module = stack, Texts(module, events.module.values)
+    events.phase = Texts(np.maximum(phase, PHASES.index("other")), PHASES)
 
 
-def _innermost(parents: Ints, marked: np.ndarray) -> Ints:
-    found = np.arange(len(parents))
-    while (climbing := np.flatnonzero((found != NONE) & ~marked[found])).size:
-        found[climbing] = parents[found[climbing]]
-    return found
+def number_steps(events: Events, steps: Steps) -> None:
+    step = step_owners(steps).at(_moments(events, slice(None)))
+    work = _launched(events)
+    step[work] = step[events.parent[work]]
+    events.step = step
 
 
-def _forward_ops(events: pd.DataFrame) -> Ints:
-    """For each backward node, the op that made it: the last one with its sequence number.
-
-    The number only advances when a node is made, so earlier ops that needed no gradient share it.
-    """
-    is_node = starts_with(events["name"], [BACKWARD_NODE])
-    numbered = (events["sequence"] != NONE).to_numpy()
-    node_body = pick(is_node, events["parent"].to_numpy(), False)
-    forward = np.full(len(events), NONE)
-    makers = events[numbered & ~is_node & ~node_body]
-    forward[is_node & numbered] = _match(events[is_node & numbered], makers, "sequence", "backward")
-    return forward
+def step_owners(steps: Steps) -> Owners:
+    """The profiled steps, by their numbers."""
+    rows = positions(steps.role == "profiled")
+    rows = rows[np.argsort(steps.start_ns[rows], kind="stable")]
+    return nest(steps.step[rows], steps.start_ns[rows], steps.start_ns[rows] + steps.duration_ns[rows])
 
 
-def _phases(events: pd.DataFrame, marked: np.ndarray) -> np.ndarray:
-    if (events["kind"] == "phase").any():
-        return marked
-    for prefix, phase in PHASE_RANGES.items():
-        inside = outermost(events["parent"].to_numpy(), starts_with(events["name"], [prefix])) != NONE
-        marked = np.where(inside, phase, marked)
-    return marked.astype(object)
+def _moments(events: Events, ids: Ids | slice) -> Int64:
+    moments = np.minimum(events.duration_ns[ids] // 2, INSIDE_NS)
+    moments += events.start_ns[ids]
+    return np.asarray(moments)
+
+
+def _launched(events: Events) -> Ids:
+    return positions(events.kind.isin(DEVICE_KINDS) & (events.parent != NONE))

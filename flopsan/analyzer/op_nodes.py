@@ -8,14 +8,13 @@ from typing import Any
 
 import networkx as nx
 import numpy as np
-import pandas as pd
 
 from flopsan.analyzer.flops import flat_shapes, fx_flops
 from flopsan.analyzer.intervals import pick
-from flopsan.analyzer.join import BACKWARD_NODE, starts_with
+from flopsan.analyzer.phases import BACKWARD_NODE
 from flopsan.analyzer.profile import Place, Profile
-from flopsan.runtime.frames import NONE
 from flopsan.runtime.recording import FxGraph, FxOp
+from flopsan.runtime.table import NONE, Float64
 
 # dynamo's graphs keep Python's names for operators.
 ATEN_NAMES = {
@@ -25,9 +24,6 @@ ATEN_NAMES = {
     "isub": "sub_",
     "lift_fresh_copy": "lift_fresh",
 }
-SYNC_CALLS = tuple(
-    f"{api}{what}Synchronize" for api in ("cuda", "hip") for what in ("Device", "Stream", "Event")
-)
 COLLECTIVE_OPS = ("c10d::", "_c10d_functional::")
 
 
@@ -36,58 +32,55 @@ def add_node(graph: nx.DiGraph, key: str, kind: str, name: str, place: Place | N
     graph.add_node(key, kind=kind, name=name, **where, **{"time_ns": 0, "count": 0, "flops": 0, **facts})
 
 
-def add_ops(graph: nx.DiGraph, profile: Profile, scopes: dict[int, str]) -> None:
+def input_shapes(shapes: str) -> Any:
+    return json.loads(shapes) if flat_shapes(shapes) else None
+
+
+def add_ops(
+    graph: nx.DiGraph, profile: Profile, scopes: dict[int, str], weights: Float64, work: Float64
+) -> None:
     """Add a node for each FX op, and for each op that ran and that FX did not see.
 
     Each node lists the ids of its `events`, and a backward node points at its forward op.
     """
-    events, ops = profile.events, profile.ops
-    times = np.bincount(profile.slices["op"] + 1, profile.slices["cost_ns"], len(events) + 1)[1:]
-    flops = np.bincount(events["op"] + 1, events["flops"] * profile.weights, len(events) + 1)[1:]
+    events, ops = profile.events, profile.events.take(profile.ops)
+    times = np.bincount(profile.slices.op + 1, profile.slices.cost_ns, len(events) + 1)[1:]
+    flops = np.bincount(events.op + 1, work, len(events) + 1)[1:]
     candidates = _add_fx_ops(graph, profile)
     turns: dict[tuple[Any, ...], int] = defaultdict(int)
     nodes: dict[int, str] = {}
     made: dict[tuple[Any, ...], str] = {}
-    origins = pick(events["op"].to_numpy(), ops["forward_op"].to_numpy(), NONE)
-    for op, origin in zip(ops.itertuples(), origins, strict=True):
-        place = profile.place(op.stack)
-        name = op.name.removeprefix("aten::").removeprefix(BACKWARD_NODE)
+    rows = ops.rows("name", "shapes", "step", "phase", "module", "stack")
+    for op, origin, row in zip(
+        profile.ops.tolist(), pick(events.op, ops.forward_op).tolist(), rows, strict=True
+    ):
+        name, shapes, step, phase, module, stack = row
+        name, place = name.removeprefix("aten::").removeprefix(BACKWARD_NODE), profile.place(stack)
         key = None
-        for signature in ((op.module, name, place), (op.module, name, None)):
-            if key is None and op.phase != "backward" and (options := candidates.get(signature)):
+        for signature in ((module, name, place), (module, name, None)):
+            if key is None and phase != "backward" and (options := candidates.get(signature)):
                 # Like ops of one statement take their turns in order; shapes settle it where they can.
-                first = [shape for shape in flat_shapes(op.shapes) if shape][:1]
+                first = [shape for shape in flat_shapes(shapes) if shape][:1]
                 options = [
                     each for each in options if graph.nodes[each]["input_shapes"][:1] == first
                 ] or options
-                turn = (op.step, *signature, options[0])
+                turn = (step, *signature, options[0])
                 key, turns[turn] = options[turns[turn] % len(options)], turns[turn] + 1
-        if key is None:
-            identity = (op.phase, op.module, place, name, nodes.get(origin))
-            if (key := made.get(identity)) is None:
-                key = made[identity] = f"op:{op.phase}:{len(made)}"
-                shapes = json.loads(op.shapes) if op.shapes else None
-                add_node(
-                    graph,
-                    key,
-                    "op",
-                    name,
-                    place,
-                    origin="events",
-                    input_shapes=shapes,
-                    shapes=None,
-                    events=[],
-                )
-                module = f"module:{op.module}"
-                graph.add_edge(module if module in graph else scopes[op.stack], key, kind="contains")
-                if origin in nodes:
-                    graph.add_edge(nodes[origin], key, kind="gradient")
-        node = graph.nodes[nodes.setdefault(op.id, key)]
-        node.update(phase=op.phase, module=op.module or None)
-        node["events"].append(op.id)
-        node["time_ns"] += times[op.id]
-        node["flops"] += flops[op.id]
-        node["count"] += profile.weights[op.id]
+        identity = (phase, module, place, name, nodes.get(origin))
+        if key is None and (key := made.get(identity)) is None:
+            key = made[identity] = f"op:{phase}:{len(made)}"
+            facts = {"origin": "events", "input_shapes": input_shapes(shapes), "shapes": None, "events": []}
+            add_node(graph, key, "op", name, place, **facts)
+            holder = f"module:{module}"
+            graph.add_edge(holder if holder in graph else scopes[stack], key, kind="contains")
+            if origin in nodes:
+                graph.add_edge(nodes[origin], key, kind="gradient")
+        node = graph.nodes[nodes.setdefault(op, key)]
+        node.update(phase=phase, module=module or None)
+        node["events"].append(op)
+        node["time_ns"] += times[op]
+        node["flops"] += flops[op]
+        node["count"] += weights[op]
 
 
 def _add_fx_ops(graph: nx.DiGraph, profile: Profile) -> dict[tuple[str, str, Place | None], list[str]]:
@@ -129,29 +122,27 @@ def _module_of(graph: nx.DiGraph, fx: FxGraph, op: FxOp) -> str:
 
 def add_schedule(graph: nx.DiGraph, profile: Profile) -> None:
     """Chain the copies, syncs and collectives of the profiled step that has most of them, in order."""
-    events = profile.events[profile.events["step"] != NONE]
-    kinds = np.select(
-        [
-            events["kind"] == "copy",
-            events["name"].isin(SYNC_CALLS),
-            starts_with(events["name"], COLLECTIVE_OPS) & ~events["name"].str.contains("wait"),
-        ],
-        ["copy", "sync", "collective"],
-        "",
-    )
-    moves: pd.DataFrame = events.assign(move=kinds)[kinds != ""]
+    events = profile.events
+    kinds = {
+        "copy": events.kind == "copy",
+        "sync": events.category == "sync",
+        "collective": events.name.startswith(*COLLECTIVE_OPS) & ~events.name.matches("wait"),
+    }
+    moves = profile.where(np.any(list(kinds.values()), axis=0))
     schedule: list[str] = []
     graph.graph["schedule"] = schedule
-    if moves.empty:
+    if not moves.size:
         return
-    moves = moves[moves["step"] == moves["step"].value_counts().idxmax()]
-    for move in moves.itertuples():
-        key = f"{move.move}:{len(schedule)}"
-        size_bytes = None if move.size_bytes == NONE else move.size_bytes
-        add_node(graph, key, move.move, move.name, profile.place(move.stack), size_bytes=size_bytes)
-        graph.nodes[key].update(time_ns=move.duration_ns, count=1, phase=move.phase)
-        if f"phase:{move.phase}" in graph:
-            graph.add_edge(f"phase:{move.phase}", key, kind="contains")
+    steps, counts = np.unique(events.step[moves], return_counts=True)
+    moves = moves[events.step[moves] == steps[counts.argmax()]]
+    rows = events.take(moves).rows("name", "stack", "phase", "duration_ns", "size_bytes")
+    for move, (name, stack, phase, duration_ns, size_bytes) in zip(moves, rows, strict=True):
+        kind = next(kind for kind, mask in kinds.items() if mask[move])
+        key, size_bytes = f"{kind}:{len(schedule)}", None if size_bytes == NONE else size_bytes
+        add_node(graph, key, kind, name, profile.place(stack), size_bytes=size_bytes)
+        graph.nodes[key].update(time_ns=duration_ns, count=1, phase=phase)
+        if f"phase:{phase}" in graph:
+            graph.add_edge(f"phase:{phase}", key, kind="contains")
         if schedule:
             graph.add_edge(schedule[-1], key, kind="next")
         schedule.append(key)

@@ -1,26 +1,30 @@
-"""A recording joined to its source: everything that the graph and the rules read."""
+"""One rank's recording, joined and priced: everything that the graph and the rules read.
+
+Events and slices go by their positions. A set of them is an array of positions, in order of time.
+"""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
 
-from flopsan.analyzer.costs import FIRM_NS, price, step_weights
-from flopsan.analyzer.intervals import outermost, pick
-from flopsan.analyzer.join import join
-from flopsan.analyzer.slices import cut_slices
-from flopsan.analyzer.source import Source, read_sources
-from flopsan.runtime.frames import NONE
+from flopsan.analyzer.costs import FIRM_NS, Weights
+from flopsan.analyzer.groups import Forest, Groups, combined, joined, positions, totals
+from flopsan.analyzer.phases import COMPILED_REGION, PLUMBING
+from flopsan.analyzer.source import Source
 from flopsan.runtime.recording import Recording, Setting
+from flopsan.runtime.schema import DEVICE_KINDS, Events, Samples, Slices, Steps
+from flopsan.runtime.table import NONE, Float64, Ids, Mask
+from flopsan.runtime.texts import Texts
 
-Mask = NDArray[np.bool_]
+if TYPE_CHECKING:
+    import networkx as nx
 
 
 @dataclass(frozen=True)
@@ -32,94 +36,192 @@ class Place:
     end_line: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Profile:
+    label: str
     recording: Recording
-    events: pd.DataFrame  # joined; an event's id is its position
-    slices: pd.DataFrame  # priced
-    sources: Mapping[str, Source]
+    slices: Slices
+    forest: Forest  # of the events, by `parent`
+    sources: Mapping[str, Source]  # empty for a trace with no checkout
     warnings: tuple[str, ...]
 
+    @property
+    def events(self) -> Events:
+        return self.recording.events
+
     @cached_property
-    def timed(self) -> pd.DataFrame:
+    def live(self) -> bool:
+        """Whether costs come from steps that were timed with no profiler."""
+        return bool((self.recording.steps.role == "timed").any())
+
+    @cached_property
+    def timed(self) -> Steps:
         """The steps that costs are measured over."""
         steps = self.recording.steps
-        return steps[steps["role"] == ("timed" if (steps["role"] == "timed").any() else "profiled")]
+        return steps.take(steps.role == ("timed" if self.live else "profiled"))
 
     @cached_property
     def total_ns(self) -> int:
-        return int(self.timed["duration_ns"].sum())
+        return int(self.timed.duration_ns.sum())
 
     @cached_property
-    def samples(self) -> pd.DataFrame:
+    def samples(self) -> Samples:
         samples = self.recording.samples
-        return samples[samples["step"].isin(self.timed["step"])]
+        return samples.take(np.isin(samples.step, self.timed.step))
 
     @cached_property
     def on_gpu(self) -> bool:
-        return bool((self.slices["state"] != "host").any())
+        return bool(self.events.kind.isin(DEVICE_KINDS).any())
 
     @cached_property
-    def computing(self) -> Mask:
-        """The slices that are arithmetic, as opposed to the calls that set it going."""
-        slices = self.slices
-        firm = (slices["state"] == "host") & (slices["op"] != NONE) & (slices["duration_ns"] >= FIRM_NS)
-        return np.asarray(firm | (slices["state"] == "kernel"))
+    def _evidence(self) -> dict[str, bool]:
+        events = self.events
+        return {
+            "ops": self.live or bool((events.kind == "op").any()),
+            "shapes": self.live or len(events.shapes.values) > 1,
+            "python": self.live or bool((events.kind == "function").any()),
+            "source": bool(self.sources),
+            "fx": self.live,
+            "collectives": bool((events.category == "collective").any()),
+            "convolutions": bool((events.category == "convolution").any()),
+            "compiled": any(re.match(COMPILED_REGION, name) for name in events.name.values),
+        }
+
+    def has(self, *evidence: str) -> bool:
+        """Whether the recording holds all of these kinds of evidence."""
+        return all(self._evidence[each] for each in evidence)
 
     @cached_property
-    def weights(self) -> NDArray[np.float64]:
-        """For each event, how many like it the timed steps hold."""
-        return np.asarray(self.events["step"].map(step_weights(self.recording.steps)).fillna(0.0))
+    def graph(self) -> nx.DiGraph:
+        from flopsan.analyzer.graph import build_graph  # networkx is slow to import
+
+        return build_graph(self)
+
+    # Events
 
     @cached_property
-    def ops(self) -> pd.DataFrame:
+    def in_steps(self) -> Mask:
+        return np.asarray(self.events.step != NONE)
+
+    def where(self, mask: Mask) -> Ids:
+        """The events of the profiled steps that `mask` marks."""
+        return positions(mask & self.in_steps)
+
+    @cached_property
+    def ops(self) -> Ids:
         """The top-level ops of the profiled steps."""
-        return self.events[(self.events["op"] == self.events["id"]) & (self.events["step"] != NONE)]
+        return self.where(self.events.op == np.arange(len(self.events), dtype=np.int32))
 
-    def count(self, ids: Iterable[int]) -> int:
-        return round(float(self.weights[list(ids)].sum()))
+    @cached_property
+    def _weights(self) -> Weights:
+        return Weights(self.recording.steps)
 
-    def marked(self, ids: Iterable[int]) -> Mask:
-        mask = np.zeros(len(self.events), bool)
-        mask[list(ids)] = True
-        return mask
+    def weights(self, ids: Ids) -> Float64:
+        """For each of these events, how many like it the timed steps hold."""
+        return self._weights(self.events.step[ids])
 
-    def under(self, ids: Iterable[int]) -> Mask:
-        """The events that are these, or that ran or were launched inside them."""
-        return np.asarray(outermost(self.events["parent"].to_numpy(), self.marked(ids)) != NONE)
+    def count(self, ids: Ids) -> int:
+        return round(float(self.weights(ids).sum()))
 
-    def slices_of(self, ids: Iterable[int], backward: bool = False) -> Mask:
+    def size_bytes(self, ids: Ids) -> int | None:
+        return round(float(np.maximum(self.events.size_bytes[ids], 0) @ self.weights(ids))) or None
+
+    def under(self, ids: Ids) -> Ids:
+        """These events, and all that ran or were launched inside them."""
+        return self.forest.under(ids)
+
+    @cached_property
+    def _is_range(self) -> Mask:
+        return np.asarray((self.events.kind == "annotation") & ~self.events.name.matches(PLUMBING))
+
+    def ranges(self, ids: Ids) -> Texts:
+        """The name of the innermost range around each of these events, less the numbers in it."""
+        names = self.events.name.pick(self.forest.nearest(ids, self._is_range))
+        return names.map(
+            lambda name: name if re.match(COMPILED_REGION, name) else re.sub(r"\b\d+\b", "*", name)
+        )
+
+    # Slices
+
+    @cached_property
+    def _by_event(self) -> Groups:
+        return Groups(self.slices.event, len(self.events))
+
+    @cached_property
+    def _by_forward_op(self) -> Groups:
+        return Groups(self.events.forward_op, len(self.events))
+
+    @cached_property
+    def _by_stack(self) -> Groups:
+        return Groups(self.slices.stack, len(self.recording.stacks))
+
+    def slices_of(self, ids: Ids, backward: bool = False) -> Ids:
         """The slices of these events and all under them, and if asked, of the backward ops that they made."""
         inside = self.under(ids)
         if backward:
-            inside = inside | pick(inside, self.events["forward_op"].to_numpy(), False)
-        return pick(inside, self.slices["event"].to_numpy(), False)
+            inside = joined(inside, self._by_forward_op.members(inside))
+        return joined(self._by_event.members(inside))
 
-    def slices_at(self, place: Place) -> Mask:
-        inside = [
-            each.file == place.file and place.line <= each.line <= place.end_line for each in self._places
-        ]
-        return pick(np.array(inside, bool), self.slices["stack"].to_numpy(), False)
-
-    @cached_property
-    def _callers(self) -> list[int]:
-        return list(self.recording.stacks["caller"])
-
-    @cached_property
-    def _places(self) -> list[Place]:
+    def slices_at(self, place: Place) -> Ids:
         stacks = self.recording.stacks
-        return list(map(self.statement, stacks["file"], stacks["line"]))
+        inside = (stacks.file == place.file) & (stacks.line >= place.line) & (stacks.line <= place.end_line)
+        return joined(self._by_stack.members(positions(inside)))
+
+    def computing(self, own: Ids) -> Mask:
+        """Which of these slices are arithmetic, as opposed to the calls that set it going."""
+        slices, state = self.slices, self.slices.state[own]
+        firm = (state == "host") & (slices.op[own] != NONE) & (slices.duration_ns[own] >= FIRM_NS)
+        return np.asarray(firm | (state == "kernel"))
+
+    def cost_ns(self, own: Ids | Mask) -> float:
+        return float(self.slices.cost_ns[own].sum())
+
+    def costliest_stack(self, own: Ids) -> int:
+        """The costliest stack, among these slices, at their costliest statement. A known one, if any is."""
+        by_stack = totals(self.slices.stack[own], self.slices.cost_ns[own])
+        by_place = {
+            place: sum(map(by_stack.__getitem__, own)) for place, own in self.by_place(by_stack).items()
+        }
+        return max(
+            by_stack,
+            key=lambda each: (each != NONE, by_place[self.place(each)], by_stack[each]),
+            default=NONE,
+        )
+
+    def library_calls(self, own: Ids, column: str = "callee") -> dict[str, float]:
+        """The share of these slices' sampled time in each library function, largest first; "" is none."""
+        samples = self.samples
+        phases = Texts.concat([samples.phase, self.slices.phase[own]]).codes
+        keys = combined(np.concatenate([samples.stack, self.slices.host_stack[own]]), phases)
+        rows = positions(np.isin(keys[: len(samples)], keys[len(samples) :]))
+        times: dict[str, float] = getattr(samples, column)[rows].totals(samples.duration_ns[rows])
+        whole_ns = sum(times.values())
+        return {name: ns / whole_ns for name, ns in times.items()}
+
+    # Source
+
+    @cached_property
+    def _frames(self) -> list[tuple[int, str, int, str]]:
+        return list(self.recording.stacks.rows("caller", "file", "line", "function"))
+
+    @cached_property
+    def _places(self) -> dict[tuple[str, int], Place]:
+        return {}
+
+    @cached_property
+    def _functions(self) -> dict[tuple[str, int], str]:
+        return {(file, line): function for _, file, line, function in self._frames}
 
     def chain(self, stack: int) -> list[int]:
         """`stack` and the stacks of its callers, innermost first."""
         chain = []
         while stack != NONE:
-            chain.append(stack)
-            stack = self._callers[stack]
+            chain.append(int(stack))
+            stack = self._frames[stack][0]
         return chain
 
     def place(self, stack: int) -> Place | None:
-        return None if stack == NONE else self._places[stack]
+        return None if stack == NONE else self.statement(*self._frames[stack][1:3])
 
     def by_place(self, stacks: Iterable[int]) -> dict[Place | None, list[int]]:
         places: dict[Place | None, list[int]] = defaultdict(list)
@@ -134,39 +236,19 @@ class Profile:
         return self.sources.get(file) or Source()
 
     def statement(self, file: str, line: int) -> Place:
-        span = self.source(file).statement(line)
-        return Place(file, span.line, span.end_line)
+        if (file, line) not in self._places:
+            span = self.source(file).statement(line)
+            self._places[file, line] = Place(file, span.line, span.end_line)
+        return self._places[file, line]
+
+    def symbol(self, place: Place) -> str:
+        source = self.source(place.file)
+        return (
+            source.symbol(place.line) if source.lines else self._functions.get((place.file, place.line), "")
+        )
 
     def text(self, place: Place | None) -> str:
         return "\n".join(self.source(place.file).lines[place.line - 1 : place.end_line]) if place else ""
 
-    def costliest_stack(self, mask: Mask) -> int:
-        """The costliest stack, among these slices, at their costliest statement."""
-        by_stack = self.slices.loc[mask, ["stack", "cost_ns"]].groupby("stack")["cost_ns"].sum()
-        by_place: dict[Place | None, float] = defaultdict(float)
-        for stack, cost_ns in by_stack.items():
-            by_place[self.place(stack)] += cost_ns
-        return int(
-            max(by_stack.index, key=lambda each: (by_place[self.place(each)], by_stack[each]), default=NONE)
-        )
-
-    def cost_ns(self, mask: Mask) -> float:
-        return float(self.slices["cost_ns"].to_numpy()[mask].sum())
-
-    def library_calls(self, mask: Mask, column: str = "callee") -> pd.Series:
-        """The share of these slices' sampled time in each library function, largest first; "" is none."""
-        keys = pd.MultiIndex.from_frame(self.slices.loc[mask, ["host_stack", "host_phase"]].drop_duplicates())
-        own = self.samples[pd.MultiIndex.from_frame(self.samples[["stack", "phase"]]).isin(keys)]
-        times = own.groupby(column)["duration_ns"].sum().sort_values(ascending=False)
-        return times / max(1, times.sum())
-
     def settings(self, name: str) -> list[Setting]:
         return [setting for setting in self.recording.settings if setting.name == name]
-
-
-def build_profile(recording: Recording, root: Path) -> Profile:
-    stacks = recording.stacks
-    sources, warnings = read_sources(root, stacks["file"])
-    events = join(recording.events, recording.steps, stacks)
-    slices = price(cut_slices(events, recording.steps), recording.steps, recording.samples)
-    return Profile(recording, events, slices, sources, (*recording.warnings, *warnings))

@@ -1,105 +1,151 @@
 """Cuts the profiled steps into slices of wall time, each with one owner, so nothing is charged twice.
 
-On a GPU a slice is a kernel's, a copy's that no kernel hides, or idle and then owned by what the host
-was doing. A host that waits while the GPU works has lost nothing, and owns nothing.
+On a GPU a slice is a kernel's, a collective's or a copy's that no kernel hides, or idle and then owned by
+what the host was doing. A host that waits while the GPU works has lost nothing, and owns nothing.
 """
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
-import pandas as pd
 
-from flopsan.analyzer.intervals import Ints, Owners, cover, pick
-from flopsan.analyzer.join import owners_of, starts_with, step_at
-from flopsan.runtime.frames import DEVICE_KINDS, HOST_KINDS, NONE
+from flopsan.analyzer.groups import distinct, positions, split
+from flopsan.analyzer.intervals import Owners, cover, pick
+from flopsan.analyzer.join import step_owners
+from flopsan.analyzer.links import by_thread, owners_of
+from flopsan.analyzer.marks import Marks
+from flopsan.analyzer.phases import PHASES, PROFILER_OVERHEAD
+from flopsan.runtime.schema import DEVICE_KINDS, HOST_KINDS, Events, Slices, Steps
+from flopsan.runtime.table import NONE, Ids, Int64
+from flopsan.runtime.texts import Texts
 
-COLLECTIVE_KERNELS = ("nccl", "rccl", "msccl", "void nccl", "void rccl")
+STATES = ["", "host", "idle", "kernel", "collective", "copy", "memset"]
+LOST = ("host", "idle")  # the states in which the host is what the step waits for
+# Beyond this many host events, the shortest inside an op are charged to their parents. That bounds memory.
+MOST_HOST_EVENTS = 1_000_000
 
 
-def cut_slices(events: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
-    """One row for each stretch of time in which nothing began or ended.
+@dataclass(frozen=True)
+class Host:
+    """What the host was doing in each slice, whoever owns it."""
 
-    `host_*` describe the host whoever owns the slice.
+    step: Ids
+    phase: Ids
+    op: Ids
+
+
+def cut_slices(events: Events, steps: Steps, marks: Marks) -> tuple[Slices, Host]:
+    """One row for each stretch of time in which nothing began or ended. Each costs its duration.
+
+    With timed steps the host's doings are cut throughout, to be matched with their samples.
     """
-    profiled = steps[steps["role"] == "profiled"]
-    edges = np.concatenate([profiled["start_ns"], profiled["start_ns"] + profiled["duration_ns"]])
-    threads = _host_threads(events)
-    marks = {kind: owners_of(events[events["kind"] == kind]) for kind in ("line", "phase", "module")}
-    devices = _device_layers(events)
-    cuts = np.unique(np.concatenate([edges, *(each.cuts for each in (*threads, *marks.values(), *devices))]))
-    starts = cuts[:-1]
-
-    def of(column: str, owners: Ints, default: object) -> np.ndarray:
-        return pick(events[column].to_numpy(), owners, default)
-
-    host = _first_owner(threads, starts, events["op"].to_numpy())
-    device = _first_owner(devices, starts, events["id"].to_numpy())
-    busy = device != NONE
-    event = np.where(busy, device, host)
-    host_step = step_at(steps, starts)
-    host_stack = of("stack", marks["line"].at(starts), NONE)
-    has_phases = len(marks["phase"].cuts) > 0
-    host_phase = of("name", marks["phase"].at(starts), "other") if has_phases else of("phase", host, "other")
-    # A backward op, or a kernel, is placed where it was asked for and not where Python is now.
-    elsewhere = busy | (of("forward_op", event, NONE) != NONE)
-    slices = pd.DataFrame(
-        {
-            "start_ns": starts,
-            "duration_ns": np.diff(cuts),
-            "state": np.where(busy, of("kind", device, ""), "idle" if devices else "host"),
-            "event": event,
-            "op": of("op", event, NONE),
-            "step": np.where(
-                busy & (of("parent", device, NONE) != NONE), of("step", device, NONE), host_step
-            ),
-            "stack": np.where(elsewhere, of("stack", event, NONE), host_stack),
-            "phase": np.where(busy, of("phase", event, ""), host_phase),
-            "module": np.where(
-                elsewhere, of("module", event, ""), of("name", marks["module"].at(starts), "")
-            ),
-            "host_step": host_step,
-            "host_stack": host_stack,
-            "host_phase": host_phase,
-            "host_op": of("op", host, NONE),
-        }
+    live = bool((steps.role == "timed").any())
+    profiled, threads, layers = step_owners(steps), _host_threads(events, marks.main), _device_layers(events)
+    overhead = cover_of(
+        events, positions((events.kind == "overhead") & events.name.matches(PROFILER_OVERHEAD))
     )
-    return slices[(slices["step"] != NONE) | (host_step != NONE)].reset_index(drop=True)
-
-
-def _host_threads(events: pd.DataFrame) -> list[Owners]:
-    """Each thread's innermost events, the thread that runs the job's Python first."""
-    host = events[events["kind"].isin(HOST_KINDS)]
-    ours = set(events.loc[events["kind"].isin(("line", "phase")), "thread"])
-    ours |= set(host.loc[starts_with(host["name"], ["ProfilerStep#"]), "thread"])
-    # A thread with no ops only polls, as NCCL's watchdog does.
-    working = ours | set(host.loc[host["kind"] == "op", "thread"]) or set(host["thread"])
-    threads = sorted(host.groupby("thread"), key=lambda group: (group[0] not in ours, -len(group[1])))
-    return [owners_of(own) for thread, own in threads if thread in working]
-
-
-def _device_layers(events: pd.DataFrame) -> list[Owners]:
-    """The busiest device's work. Compute comes first, so the rest owns only what compute does not hide."""
-    work = events[events["kind"].isin(DEVICE_KINDS)]
-    if work.empty:
-        return []
-    work = work[work["device"] == work.groupby("device")["duration_ns"].sum().idxmax()]
-    collective = starts_with(work["name"], COLLECTIVE_KERNELS)
-    layers = ((work["kind"] == "kernel") & ~collective, collective, work["kind"] != "kernel")
-    return [
-        cover(
-            each["id"].to_numpy(),
-            each["start_ns"].to_numpy(),
-            (each["start_ns"] + each["duration_ns"]).to_numpy(),
+    work = cover_of(events, positions(events.kind.isin(DEVICE_KINDS)))
+    edges = [_edges(each) for each in (profiled, *layers)]
+    for each in (*threads.values(), *marks.owners(), overhead):
+        own = _edges(each)
+        edges.append(own if live else own[work.at(own) == NONE])
+    cuts = distinct(np.concatenate(edges))
+    del edges
+    starts, durations = cuts[:-1], np.diff(cuts)
+    host_step, device = profiled.at(starts), _first_owner(layers, starts, None)
+    step = host_step
+    if live:  # the queue drains after the last profiled step, and that work is the step's too
+        step = np.where(pick(events.parent, device) != NONE, pick(events.step, device), host_step)
+    if not (inside := (step != NONE) | (host_step != NONE)).all():
+        starts, durations, host_step, step, device = (
+            each[inside] for each in (starts, durations, host_step, step, device)
         )
-        for each in (work[layer] for layer in layers)
+
+    busy = device != NONE
+    host = _first_owner(list(threads.values()), starts, events.op)
+    where = marks.at(marks.main, starts)
+    for thread, rows in split(np.arange(len(host), dtype=np.int32), pick(events.thread, host, marks.main)):
+        if thread != marks.main:
+            for name, column in vars(marks.at(thread, starts[rows])).items():
+                getattr(where, name)[rows] = column
+    seen = pick(events.phase.codes, host, PHASES.index("other"))
+    # The probe's phases are those of its samples, and an op that outlasts one must not carry it on.
+    seen = np.where(seen == PHASES.index("compile"), seen, PHASES.index("other")) if live else seen
+    host_phase = np.maximum(where.phase, seen).astype(np.int8)
+    if not live:
+        host_phase[overhead.at(starts) != NONE] = PHASES.index("profiler")
+    event = np.where(busy, device, host)
+    # A backward op, or a kernel, is placed where it was asked for and not where Python is now.
+    elsewhere = busy | (pick(events.forward_op, event) != NONE)
+    stack = np.where(elsewhere, pick(events.stack, event), where.stack)
+    module = np.where(elsewhere, pick(events.module.codes, event, 0), where.module)
+    is_call = events.kind.pick(where.mark) == "function"
+    slices = Slices.of(
+        len(starts),
+        start_ns=starts,
+        duration_ns=durations,
+        cost_ns=durations,
+        step=step,
+        state=_states(events, device, "idle" if layers else "host"),
+        event=event,
+        op=pick(events.op, event),
+        function=np.where(is_call & ~busy, where.mark, NONE),
+        stack=stack,
+        phase=Texts(np.where(busy, pick(events.phase.codes, event, 0), host_phase), PHASES),
+        module=Texts(module, events.module.values),
+        host_stack=where.stack,
+    )
+    return slices, Host(host_step, host_phase, pick(events.op, host))
+
+
+def cover_of(events: Events, ids: Ids) -> Owners:
+    return cover(ids, events.start_ns[ids], events.end_ns(ids))
+
+
+def _edges(owners: Owners) -> Int64:
+    return np.concatenate([owners.starts, owners.ends])
+
+
+def _states(events: Events, device: Ids, otherwise: str) -> Texts:
+    codes, kinds = np.full(len(device), STATES.index(otherwise), np.int8), events.kind.pick(device)
+    for kind in DEVICE_KINDS:
+        codes[kinds == kind] = STATES.index(kind)
+    codes[events.category.pick(device) == "collective"] = STATES.index("collective")
+    return Texts(codes, STATES)
+
+
+def _host_threads(events: Events, main: int) -> dict[int, Owners]:
+    """Each thread's innermost events, the thread that runs the job's Python first."""
+    ids = positions(events.kind.isin(HOST_KINDS))
+    if len(ids) > MOST_HOST_EVENTS:
+        durations = events.duration_ns[ids]
+        shortest_ns = np.partition(durations, -MOST_HOST_EVENTS)[-MOST_HOST_EVENTS]
+        ids = ids[(durations > shortest_ns) | (events.op[ids] == ids)]
+    threads = sorted(by_thread(events, ids), key=lambda own: (own[0] != main, -len(own[1])))
+    # A thread with no ops only polls, as NCCL's watchdog does.
+    return {
+        thread: owners_of(events, own)
+        for thread, own in threads
+        if thread == main or (events.op[own] != NONE).any()
+    }
+
+
+def _device_layers(events: Events) -> list[Owners]:
+    """The work of the process's GPUs. Compute comes first, so the rest owns only what it does not hide."""
+    work = positions(events.kind.isin(DEVICE_KINDS))
+    kernel, collective = events.kind[work] == "kernel", events.category[work] == "collective"
+    return [
+        cover_of(events, work[each]) for each in (kernel & ~collective, collective, ~kernel) if each.any()
     ]
 
 
-def _first_owner(layers: list[Owners], moments: Ints, claims: Ints) -> Ints:
-    """The first layer's owner that has a claim (is an op, on the host), or else the first layer's."""
-    found = layers[0].at(moments) if layers else np.full(len(moments), NONE)
+def _first_owner(layers: list[Owners], moments: Int64, claims: Ids | None) -> Ids:
+    """The first layer's owner that has a claim (is in an op, on the host), or else the first layer's."""
+    found = layers[0].at(moments) if layers else np.full(len(moments), NONE, np.int32)
     for layer in layers[1:]:
-        other = layer.at(moments)
-        better = (pick(claims, found, NONE) == NONE) & (pick(claims, other, NONE) != NONE)
-        found = np.where(better, other, found)
+        rows = positions((found if claims is None else pick(claims, found)) == NONE)
+        other = layer.at(moments[rows])
+        better = (other if claims is None else pick(claims, other)) != NONE
+        found[rows[better]] = other[better]
     return found

@@ -1,17 +1,14 @@
-"""The structure of a source file, read with libcst: its functions, loops and statements."""
+"""The structure of a source file: its functions, loops and statements."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import libcst as cst
-from libcst.metadata import MetadataWrapper, PositionProvider
-
-# libcst reads about 4,000 lines a second with positions; a longer file is generated code.
-MOST_LINES = 20_000
+NOT_SOURCE = frozenset({"site-packages", "node_modules", "__pycache__"})
 
 
 @dataclass(frozen=True)
@@ -71,70 +68,16 @@ class Source:
         return "\n".join(self.lines[span.line - 1 : span.end_line])
 
 
-def read_sources(root: Path, files: Iterable[str]) -> tuple[dict[str, Source], list[str]]:
-    """Each file's structure, and a warning for each that could not be read."""
-    sources, warnings = {}, []
-    for file in sorted(set(files)):
-        try:
-            sources[file] = parse_source((root / file).read_bytes())
-        except (OSError, ValueError, SyntaxError, RecursionError, cst.ParserSyntaxError) as error:
-            sources[file] = Source()
-            reason = str(error).partition("\n")[0]
-            warnings.append(f"Cannot read the structure of {file}, so its findings have lines only: {reason}")
-    return sources, warnings
-
-
-def parse_source(data: bytes) -> Source:
-    if data.count(b"\n") > MOST_LINES:
-        raise ValueError(f"it has over {MOST_LINES:,} lines.")
-    module = cst.parse_module(data)
-    visitor = _Structure(module)
-    MetadataWrapper(module, unsafe_skip_copy=True).visit(visitor)
-    # Bytes, because str.splitlines also breaks at form feeds, and Python does not.
-    lines = tuple(line.decode() for line in module.code.encode().splitlines())
-    return Source(lines, tuple(visitor.functions), tuple(visitor.loops), tuple(visitor.statements))
-
-
-class _Structure(cst.CSTVisitor):
-    METADATA_DEPENDENCIES = (PositionProvider,)
-
-    def __init__(self, module: cst.Module) -> None:
-        self._module = module
-        self._scope: list[str] = []
-        self.functions: list[Function] = []
-        self.loops: list[Loop] = []
-        self.statements: list[Span] = []
-
-    def _span(self, node: cst.CSTNode) -> tuple[int, int]:
-        position = self.get_metadata(PositionProvider, node)
-        return position.start.line, position.end.line
-
-    def on_visit(self, node: cst.CSTNode) -> bool:
-        if isinstance(node, (cst.FunctionDef, cst.ClassDef)):
-            self._scope.append(node.name.value)
-        if isinstance(node, cst.FunctionDef):
-            line, end_line = self._span(node)
-            first = self._span(node.decorators[0])[0] if node.decorators else line
-            self.functions.append(Function(first, end_line, ".".join(self._scope), line))
-        elif isinstance(node, (cst.For, cst.While)):
-            self._add_loop(node)
-        elif isinstance(node, (cst.If, cst.With)):
-            last = node.whitespace_after_test if isinstance(node, cst.If) else node.whitespace_before_colon
-            self.statements.append(Span(self._span(node)[0], self._span(last)[1]))
-        elif isinstance(node, cst.BaseSmallStatement):
-            self.statements.append(Span(*self._span(node)))
-        return not isinstance(node, (cst.BaseSmallStatement, cst.BaseExpression))
-
-    def on_leave(self, original_node: cst.CSTNode) -> None:
-        if isinstance(original_node, (cst.FunctionDef, cst.ClassDef)):
-            self._scope.pop()
-
-    def _add_loop(self, node: cst.For | cst.While) -> None:
-        code = self._module.code_for_node
-        if isinstance(node, cst.For):
-            header = f"for {code(node.target)} in {code(node.iter)}"
-        else:
-            header = f"while {code(node.test)}"
-        line, end_line = self._span(node)
-        self.loops.append(Loop(line, end_line, " ".join(header.split()), self._span(node.body)[0]))
-        self.statements.append(Span(line, self._span(node.whitespace_before_colon)[1]))
+def python_files(root: Path) -> Iterator[Path]:
+    """A project's source files. Hidden folders and environments are not the project's."""
+    for folder, folders, files in os.walk(root):
+        here = Path(folder)
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not (name.startswith(".") or name in NOT_SOURCE)
+            and not any(os.path.exists(here / name / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+        )
+        yield from (
+            here / name for name in sorted(files) if name.endswith(".py") and not (here / name).is_symlink()
+        )

@@ -34,7 +34,6 @@ def _ask(unprotected: str) -> bool:
 
 
 _OPTIONS = (
-    click.argument("script", required=False),
     click.option(
         "--steps",
         type=click.IntRange(1),

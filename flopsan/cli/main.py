@@ -12,6 +12,7 @@ import click
 import flopsan
 from flopsan.cli.job_options import JobCommand, job_options
 from flopsan.cli.output import emit, output_options
+from flopsan.cli.tables import query, view
 from flopsan.errors import FlopsanError
 
 INTERRUPTED = 130
@@ -27,7 +28,7 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise
         except (FlopsanError, OSError, KeyboardInterrupt) as error:
-            from flopsan.report.terminal import plain
+            from flopsan.report.plain import plain
 
             click.echo(f"flopsan: {plain(str(error)) or 'Interrupted.'}", err=True)
             sys.exit(
@@ -42,28 +43,40 @@ def main() -> None:
 
 
 @main.command(cls=JobCommand)
+@click.argument("script", nargs=-1, metavar="[SCRIPT | TRACE... | DIR]")
 @job_options
+@click.option(
+    "--profiler", type=click.Choice(["torch", "nsys"]), help="What records the job.  [default: torch]"
+)
+@click.option("--source", metavar="DIR", help="For a trace: the checkout of the code that it recorded.")
 @output_options("text", "json")
 def analyze(output_format: str, output: Path | None, **job: Any) -> None:
-    """Run a job for a few steps, and rank what costs it time.
+    """Rank what costs time, in a job or in a recorded trace.
 
     \b
       flopsan analyze train.py -- --batch-size 8
       flopsan analyze -- python -m pkg.train
       flopsan analyze -- bash run.sh
+      flopsan analyze trace.json.gz --source .
 
-    The job is not edited, and what it writes goes to a scratch folder.
+    A job runs for a few steps. It is not edited, and what it writes goes to a scratch folder.
+    A trace is torch.profiler's or Nsight Systems'; a folder holds one for each rank.
     """
     from flopsan import api
     from flopsan.report.progress import progress_display
-    from flopsan.report.terminal import analysis_report
 
     with progress_display() as progress:
         analysis = api.analyze(progress=progress, **job)
-    emit(analysis.to_json() if output_format == "json" else analysis_report(analysis), output)
+    if output_format == "json":
+        emit(analysis.to_json(), output)
+    else:
+        from flopsan.report.terminal import analysis_report
+
+        emit(analysis_report(analysis), output)
 
 
 @main.command(cls=JobCommand)
+@click.argument("script", required=False)
 @job_options
 @click.option(
     "--level",
@@ -123,3 +136,7 @@ def graph(run: str | None, output_format: str, output: Path | None) -> None:
     from flopsan import api
 
     emit(api.graph(run), output)
+
+
+main.add_command(view)
+main.add_command(query)

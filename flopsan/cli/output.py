@@ -42,11 +42,11 @@ def _writable(ctx: click.Context, option: click.Parameter, path: Path | None) ->
 
 def emit(result: Any, path: Path | None) -> None:
     """`result` is a JSON object, bytes, or something that rich can draw."""
-    from rich.console import Console
-
     if isinstance(result, dict):
         result = json.dumps(result, indent=1).encode() + b"\n"
     if not isinstance(result, bytes):
+        from rich.console import Console
+
         if path is None and sys.stdout.isatty():
             Console().print(result)
             return

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 import shlex
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -15,22 +15,28 @@ from rich.text import Text
 
 from flopsan import units
 from flopsan.agent.analysis import Analysis
-from flopsan.agent.optimize import Optimization
-from flopsan.agent.preview import Preview
-from flopsan.agent.speedup import Speedup
 from flopsan.analyzer.summary import Summary
-from flopsan.rules.engine import Finding
+from flopsan.report.plain import plain
+from flopsan.rules.engine import Finding, Unexplained
 
+if TYPE_CHECKING:  # these bring libcst, which the report of a trace must not wait for
+    from flopsan.agent.optimize import Optimization
+    from flopsan.agent.preview import Preview
+    from flopsan.agent.speedup import Speedup
+
+SHOWN_DEVICES = 8
 SHOWN_SOURCE_LINES = 8
 SHOWN_UNEXPLAINED = 5
 SMALLEST_SHOWN_SHARE = 0.01
-PHASE_NAMES = {"loader": "data loading", "gc": "Python's own gc", "debug": "anomaly detection"}
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def plain(text: str) -> str:
-    """`text` with nothing in it that a terminal would obey."""
-    return _CONTROLS.sub("\ufffd", re.sub(r"\x1b\[[0-9;]*[A-Za-z]", "", text))
+NOTHING = 0.0005  # a share that would show as 0.0%
+# A reader wonders about these, so they are named even when they cost nothing.
+SUSPECTS = ("input-bound", "host-device-copy", "host-sync", "exposed-communication", "checkpoint-stall")
+PHASE_NAMES = {
+    "loader": "data loading",
+    "gc": "Python's own gc",
+    "debug": "anomaly detection",
+    "profiler": "the profiler",
+}
 
 
 def _line(*parts: str | tuple[str, str], indent: int = 0, wrap: bool = True) -> RenderableType:
@@ -56,6 +62,7 @@ def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
     phases = [each for each in summary.phases if each.share >= SMALLEST_SHOWN_SHARE]
     shares = (f"{PHASE_NAMES.get(each.name, each.name)} {units.percent(each.share)}" for each in phases)
     yield _line("Where the time went: ", ", ".join(shares), ".")
+    yield from _device_lines(summary)
     if summary.slow_steps and summary.median_step_ns:
         every = f", one in every {summary.period_steps}" if summary.period_steps else ""
         median = units.duration(summary.median_step_ns)
@@ -70,25 +77,44 @@ def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
         yield _line(("No findings.", "bold green"))
     rest = [each for each in analysis.unexplained[:SHOWN_UNEXPLAINED] if each.share >= SMALLEST_SHOWN_SHARE]
     if rest:
-        trains = any(each.name == "backward" for each in summary.phases)
-        yield _line("The rest of the time, by line", ", each with its backward pass:" if trains else ":")
-    for each in rest:
-        place = f"{each.file}:{each.line}" if each.file else "outside the project"
+        lined = any(each.file for each in rest)
+        trains = lined and any(each.name == "backward" for each in summary.phases)
         yield _line(
-            f"{units.percent(each.share):>4}  ",
-            (place, "cyan"),
-            "  ",
-            (each.source, "dim"),
-            indent=2,
-            wrap=False,
+            "The rest of the time", ", by line" * lined, ", each with its backward pass:" if trains else ":"
         )
+        yield from map(_unexplained_line, rest)
+    shown = [each for each in analysis.cleared if each.note or each.share >= NOTHING or each.rule in SUSPECTS]
     cleared = [
-        f"{each.subject} ({each.note or (units.percent(each.share) if each.share else 'none')})"
-        for each in analysis.cleared
+        f"{each.subject} ({each.note or (units.percent(each.share) if each.share >= NOTHING else 'none')})"
+        for each in shown
     ]
+    if others := len(analysis.cleared) - len(shown):
+        cleared.append(f"{others} {'other ' * bool(shown)}rule{'s' * (others > 1)} that found nothing")
     if cleared:
         yield _line(("Not a problem: ", "green"), ", ".join(cleared), ".")
     yield from warning_lines(analysis.warnings)
+
+
+def _device_lines(summary: Summary) -> Iterator[RenderableType]:
+    for each in summary.devices[:SHOWN_DEVICES]:
+        span, busy, idle = map(units.duration, (each.span_ns, each.busy_ns, each.idle_ns))
+        whose = f"Rank {each.rank}, " * (len(summary.ranks) > 1)
+        share = units.percent(each.busy_ns / max(1, each.span_ns))
+        yield _line(
+            f"{whose}GPU {each.device}, from its first work to its last: {span}, busy {busy} ({share}), "
+            f"idle {idle}."
+        )
+    if len(summary.devices) > SHOWN_DEVICES:
+        yield _line(f"`flopsan view devices` has all {len(summary.devices)} GPUs.")
+
+
+def _unexplained_line(rest: Unexplained) -> RenderableType:
+    place = (
+        f"{rest.file}:{rest.line}" if rest.file else rest.symbol or "outside any op or line of the project"
+    )
+    detail = rest.source or (rest.symbol if rest.file else None) or ""
+    share = f"{units.percent(rest.share):>4}  {'GPU idle: ' * rest.gpu_idle}"
+    return _line(share, (place, "cyan"), "  ", (detail, "dim"), indent=2, wrap=False)
 
 
 def warning_lines(warnings: tuple[str, ...]) -> Iterator[RenderableType]:
@@ -96,8 +122,10 @@ def warning_lines(warnings: tuple[str, ...]) -> Iterator[RenderableType]:
 
 
 def _figures(summary: Summary) -> Iterator[str]:
+    if len(summary.ranks) > 1:
+        yield f"{len(summary.ranks)} ranks"
     if summary.step_ns is None:
-        yield f"whole job {units.duration(summary.wall_ns)}"
+        yield f"no steps, {units.duration(summary.wall_ns)} in all"
     else:
         yield f"{summary.steps} step{'s' * (summary.steps != 1)}"
         yield f"{units.duration(summary.step_ns)} a step"
@@ -120,10 +148,11 @@ def _finding_lines(number: int, finding: Finding, analysis: Analysis) -> Iterato
         (f"{number:<2} {finding.rule}", "bold"),
         f"   up to {cost} ({units.percent(finding.share)})   ",
         (finding.evidence, "dim"),
+        "" if finding.ranks == analysis.summary.ranks else f"   on rank {', '.join(map(str, finding.ranks))}",
     )
     if finding.file and finding.line and finding.end_line:
         yield _line((f"{finding.file}:{finding.line}", "cyan"), f"  {finding.symbol}", indent=3)
-        source = textwrap.dedent(finding.source).split("\n")
+        source = textwrap.dedent(finding.source).split("\n") if finding.source else []
         for line, text in enumerate(source[:SHOWN_SOURCE_LINES], finding.line):
             yield _line((f"{line:>{len(str(finding.end_line))}} | ", "dim"), text, indent=3, wrap=False)
     yield _line(finding.message, indent=3)

@@ -6,13 +6,11 @@ import re
 from collections.abc import Iterator
 from math import prod
 
-import networkx as nx
-import pandas as pd
-
 from flopsan.analyzer.flops import flat_shapes
+from flopsan.analyzer.groups import joined, split
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.rules.rule import Claim, Rule, events_by_statement, how_often
-from flopsan.runtime.frames import NONE
+from flopsan.runtime.table import NONE
 
 CATS = ("aten::cat",)  # stack, vstack and concatenate all come down to it
 # Keys and values, say, grow in turn at one statement.
@@ -20,24 +18,22 @@ INTERLEAVED = 4
 FEWEST_SIZES = 3
 
 
-def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
+def find(profile: Profile) -> Iterator[Claim]:
     events = profile.events
-    cats = events[events["name"].isin(CATS) & (events["phase"] != "backward") & (events["step"] != NONE)]
+    cats = profile.where(events.name.isin(CATS) & (events.phase != "backward"))
     for place, own in events_by_statement(profile, cats):
         text = profile.text(place)
         target = re.match(r"\s*([\w.\[\]\"']+)\s*=[^=]*?(?:cat|concat\w*|stack)\s*\((.*)", text, re.DOTALL)
         feeds_itself = bool(target and re.search(rf"(?<![\w.]){re.escape(target[1])}(?!\w)", target[2]))
-        growing = [
-            each for _, each in own.groupby("module") if _grows(each, 2 if feeds_itself else FEWEST_SIZES)
-        ]
-        if not growing:
+        fewest = 2 if feeds_itself else FEWEST_SIZES
+        modules = split(own, events.module.codes[own])
+        ops = joined(*(events.op[ids] for _, ids in modules if _grows(events.shapes[ids].tolist(), fewest)))
+        if not ops.size:
             continue
-        ops = pd.concat(growing)["op"]
         slices = profile.slices_of(ops, backward=True)
         if place and feeds_itself:
-            slices = slices | (
-                profile.slices_at(place) & (profile.slices["op"].to_numpy() == NONE)
-            )  # freeing
+            freeing = profile.slices_at(place)
+            slices = joined(slices, freeing[profile.slices.op[freeing] == NONE])
         count = profile.count(ops)
         is_read = bool(place and target and _is_read_in_loop(profile, place, target[1]))
         if feeds_itself and not is_read:
@@ -48,17 +44,17 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
             slices,
             place,
             f"A tensor is grown by cat {how_often(profile, count)}, and each copies all of it. {advice}",
-            profile.callers(int(own["stack"].iloc[0])),
+            profile.callers(events.stack[own[0]]),
             count,
             confidence="high" if feeds_itself and not is_read else "medium",
         )
 
 
-def _grows(cats: pd.DataFrame, fewest_sizes: int) -> bool:
+def _grows(cats: list[str], fewest_sizes: int) -> bool:
     """Whether most of these calls take in what one just before them put out."""
     outputs: list[int] = []
     fed = 0
-    for shapes in cats["shapes"]:
+    for shapes in cats:
         sizes = [prod(shape) for shape in flat_shapes(shapes) if shape]
         fed += len(sizes) > 1 and 0 < max(sizes) < sum(sizes) and max(sizes) in outputs[-INTERLEAVED:]
         outputs.append(sum(sizes))
@@ -78,4 +74,4 @@ def _is_read_in_loop(profile: Profile, place: Place, name: str) -> bool:
     return any(read.search(source.lines[line - 1].partition("#")[0]) for line in others)
 
 
-RULE = Rule("cat-in-loop", "growing tensors", find)
+RULE = Rule("cat-in-loop", "growing tensors", find, sure_with=["shapes"])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import networkx as nx
+import numpy as np
 
+from flopsan.analyzer.groups import positions
 from flopsan.analyzer.profile import Profile
 from flopsan.rules.rule import Claim, Rule, by_statement
 
@@ -13,10 +14,10 @@ from flopsan.rules.rule import Claim, Rule, by_statement
 FEWEST_SAVES = 2
 
 
-def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
-    samples = profile.samples[profile.samples["phase"] == "checkpoint"]
-    for own, stack in by_statement(profile, profile.slices["phase"].to_numpy() == "checkpoint"):
-        count = samples.loc[samples["stack"].isin(profile.slices.loc[own, "stack"]), "step"].nunique()
+def find(profile: Profile) -> Iterator[Claim]:
+    samples = profile.samples.take(profile.samples.phase == "checkpoint")
+    for own, stack in by_statement(profile, positions(profile.slices.phase == "checkpoint")):
+        count = len(set(samples.step[np.isin(samples.stack, profile.slices.stack[own])].tolist())) or 1
         if profile.recording.signal is not None:
             yield Claim(
                 own,
@@ -29,4 +30,4 @@ def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
             )
 
 
-RULE = Rule("checkpoint-stall", "checkpoints", find)
+RULE = Rule("checkpoint-stall", "checkpoints", find, sure_with=["python"])

@@ -8,29 +8,55 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import networkx as nx
+import numpy as np
 
+from flopsan.analyzer.groups import joined, positions
 from flopsan.analyzer.profile import Profile
+from flopsan.analyzer.slices import LOST
 from flopsan.rules.rule import Claim, Rule, by_statement, how_often
+from flopsan.runtime.table import NONE, Ids
 
-ALLOCATIONS = ("cudaMalloc", "hipMalloc")
+ALLOCATIONS = ("cudaMalloc", "hipMalloc", "cuMemCreate", "cuMemMap", "cuMemSetAccess")
+RELEASES = ("cudaFree", "hipFree", "cuMemUnmap", "cuMemRelease")
+EMPTIED = "The GPU's memory cache is emptied {}, and refilled from the driver. Remove that, or do it rarely."
+COLLECTED = "A full garbage collection runs {}, and walks every Python object. Remove it, or run it rarely."
 
 
-def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
-    events, samples = profile.events, profile.samples
-    for own, stack in by_statement(profile, profile.slices["phase"].to_numpy() == "collector"):
-        calls = samples[samples["stack"].isin(profile.slices.loc[own, "stack"])]
-        count = int(calls["calls"].sum())
+def find(profile: Profile) -> Iterator[Claim]:
+    samples, slices = profile.samples, profile.slices
+    collecting = positions((slices.phase == "collector") & slices.state.isin(LOST))
+    for own, stack in by_statement(profile, collecting):
+        count = int(samples.calls[np.isin(samples.stack, slices.stack[own])].sum())
         if count < 2 and profile.recording.signal is None:
             continue
-        place = profile.place(stack)
-        if "empty_cache" in profile.text(place):
-            own = own | profile.slices_of(events.loc[events["name"].isin(ALLOCATIONS), "id"])
-            what = "The GPU's memory cache is emptied {}, and refilled from the driver."
-        else:
-            what = "A full garbage collection runs {}, and walks every Python object."
-        message = f"{what.format(how_often(profile, count))} Remove it, or run it rarely."
-        yield Claim(own, place, message, profile.callers(stack), count, rewrite="drop-collector")
+        place, message = profile.place(stack), COLLECTED
+        calls = profile.library_calls(own)
+        if "empty_cache" in profile.text(place) or any("empty_cache" in name for name in calls):
+            both = any(name == "collect" for name in calls)
+            message = (
+                COLLECTED.replace(".", ", and the GPU's memory cache is emptied.", 1) if both else EMPTIED
+            )
+            own = joined(own, _waits(profile, ALLOCATIONS))
+        message = message.format(how_often(profile, max(1, count)))
+        yield Claim(own, place, message, profile.callers(stack), count or None, rewrite="drop-collector")
+    if not collecting.size and not profile.has("python"):
+        yield from _by_driver_calls(profile)
 
 
-RULE = Rule("collector-in-loop", "collectors", find)
+def _waits(profile: Profile, calls: tuple[str, ...]) -> Ids:
+    return profile.slices_of(profile.where(profile.events.name.isin(calls)))
+
+
+def _by_driver_calls(profile: Profile) -> Iterator[Claim]:
+    """With no Python in the trace: the allocator frees memory outside any op only when it is told to."""
+    events = profile.events
+    releases = profile.where(events.name.isin(RELEASES) & (events.op == NONE))
+    count = len(set(events.step[releases].tolist()))
+    if count >= 2 and (allocating := _waits(profile, ALLOCATIONS)).size:
+        message = EMPTIED.format(how_often(profile, count)) + " Look for torch.cuda.empty_cache()."
+        yield Claim(
+            joined(profile.slices_of(releases), allocating), None, message, (), count, confidence="medium"
+        )
+
+
+RULE = Rule("collector-in-loop", "collectors", find, sure_with=["python"])

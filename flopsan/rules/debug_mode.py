@@ -5,58 +5,75 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-import networkx as nx
+import numpy as np
 
-from flopsan.analyzer.intervals import pick
-from flopsan.analyzer.join import BACKWARD_NODE, starts_with
-from flopsan.analyzer.profile import Mask, Profile
+from flopsan.analyzer.groups import joined, positions
+from flopsan.analyzer.phases import BACKWARD_NODE
+from flopsan.analyzer.profile import Profile
 from flopsan.rules.rule import Claim, Rule, how_often
-from flopsan.runtime.frames import NONE
+from flopsan.runtime.table import NONE, Ids
 
 # Anomaly detection tests every gradient with these, directly under the backward node.
 NAN_CHECKS = ("aten::isnan", "aten::_is_any_true", "aten::any", "aten::ne", "aten::item")
 FILLED = ("aten::empty", "aten::resize_")
+# Launches block if nearly all return after their kernels end. A tiny kernel may end first by chance.
+BLOCKED_SHARE = 0.95
+TELLING_KERNEL_NS = 20_000
+FEWEST_LAUNCHES = 10
 
 
-def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
-    events = profile.events
-    parents = events["parent"].to_numpy()
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices = profile.events, profile.slices
 
-    def directly_under(*prefixes: str) -> Mask:
-        return pick(starts_with(events["name"], prefixes), parents, False)
+    def directly_under(names: tuple[str, ...], *prefixes: str) -> Ids:
+        ids = profile.where(events.name.isin(names))
+        return ids[events.name.pick(events.parent[ids]).startswith(*prefixes)]
 
-    checks = events[events["name"].isin(NAN_CHECKS) & directly_under(BACKWARD_NODE)]
-    tracebacks = profile.slices["phase"].to_numpy() == "debug"
-    if (checks["name"] == "aten::isnan").any() or (tracebacks.any() and profile.settings("anomaly")):
+    checks, tracebacks = directly_under(NAN_CHECKS, BACKWARD_NODE), positions(slices.phase == "debug")
+    # A custom backward function may test for NaN itself. Anomaly detection tests after every node.
+    testing = len(set(events.name.pick(events.parent[checks[events.name[checks] == "aten::isnan"]]).tolist()))
+    if testing > 1 or (tracebacks.size and profile.settings("anomaly")):
         yield _claim(
             profile,
-            tracebacks | profile.slices_of(checks["id"]),
+            joined(tracebacks, profile.slices_of(checks)),
             ("anomaly", r"detect_anomaly|anomaly_enabled"),
             "Anomaly detection is on: each forward op records a traceback, and each gradient is checked for "
             "NaN. Turn it off except while debugging.",
         )
-    fills = events[(events["name"] == "aten::fill_") & directly_under(*FILLED)]
-    if not fills.empty:
+    if (fills := directly_under(("aten::fill_",), *FILLED)).size:
         yield _claim(
             profile,
-            profile.slices_of(fills["id"]),
+            profile.slices_of(fills),
             ("deterministic", r"deterministic"),
-            f"Deterministic mode fills every new tensor, {how_often(profile, profile.count(fills['id']))}. "
+            f"Deterministic mode fills every new tensor, {how_often(profile, profile.count(fills))}. "
             "Set torch.utils.deterministic.fill_uninitialized_memory = False; the algorithms stay the same.",
         )
-    if profile.settings("launch-blocking") and profile.on_gpu:
+    if profile.on_gpu and (profile.settings("launch-blocking") or _launches_block(profile)):
         # With each launch waited for, the GPU idles through all of the host's work for the next op.
-        slices = profile.slices
-        in_model = slices["phase"].isin(("forward", "backward", "optimizer")) | (slices["op"] != NONE)
+        in_model = slices.phase.isin(("forward", "backward", "optimizer")) | (slices.op != NONE)
         yield _claim(
             profile,
-            ((slices["state"] == "idle") & in_model).to_numpy(),
+            positions((slices.state == "idle") & in_model),
             ("launch-blocking", r"CUDA_LAUNCH_BLOCKING"),
             "CUDA_LAUNCH_BLOCKING=1 makes the host wait for every kernel. Unset it except while debugging.",
         )
 
 
-def _claim(profile: Profile, slices: Mask, setting: tuple[str, str], message: str) -> Claim:
+def _launches_block(profile: Profile) -> bool:
+    events = profile.events
+    kernels = profile.where((events.kind == "kernel") & (events.duration_ns > TELLING_KERNEL_NS))
+    kernels = kernels[events.name.pick(events.parent[kernels]).matches("Launch.*Kernel")]
+    if len(kernels) < FEWEST_LAUNCHES:
+        return False
+    launches = events.parent[kernels]
+    # By their lengths too, since a device's clock may lag the host's.
+    waited = (events.end_ns(launches) >= events.end_ns(kernels) - TELLING_KERNEL_NS // 2) & (
+        events.duration_ns[launches] >= events.duration_ns[kernels]
+    )
+    return bool(np.mean(waited) >= BLOCKED_SHARE)
+
+
+def _claim(profile: Profile, slices: Ids, setting: tuple[str, str], message: str) -> Claim:
     """Placed where the source names the mode: a framework may be what switched it on."""
     name, spelling = setting
     stack = next((each.stack for each in profile.settings(name)), NONE)

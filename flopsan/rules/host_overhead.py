@@ -6,15 +6,18 @@ The Python between one op and the next is the price of eager mode, and is not re
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
-import networkx as nx
 import numpy as np
 
-from flopsan.analyzer.join import starts_with
-from flopsan.analyzer.profile import Mask, Place, Profile
+from flopsan import units
+from flopsan.analyzer.groups import changes, joined, positions, split
+from flopsan.analyzer.profile import Place, Profile
+from flopsan.analyzer.recorded.blind_spots import HOW
+from flopsan.analyzer.slices import LOST
 from flopsan.rules.rule import Claim, Rule, by_statement, events_by_statement
-from flopsan.runtime.frames import NONE
+from flopsan.runtime.table import NONE, Ids, Mask
 
 WALKS = {
     "copy.deepcopy": "deepcopy copies its argument",
@@ -29,55 +32,87 @@ WALKS = {
 SMALLEST_SHARE = 0.05  # for a line that is only slow, and may well be needed
 # A statement is plain Python when it spends this long for each op that it runs.
 PYTHON_AN_OP_NS = 300_000
+LONG_GAP_NS = 1_000_000
 IMPORT = re.compile(r"\s*(import|from)\s")
 
 
-def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
-    slices = profile.slices
-    lost = (slices["state"].isin(("host", "idle")) & slices["phase"].isin(("other", "forward"))).to_numpy()
-    python = lost & (slices["op"].to_numpy() == NONE)
-    with_ops = {place: profile.count(own["id"]) for place, own in events_by_statement(profile, profile.ops)}
-    computing = {
-        profile.place(each) for stack in profile.ops["stack"].unique() for each in profile.chain(stack)
-    }
-    plain: dict[object, Mask] = {}
+def find(profile: Profile) -> Iterator[Claim]:
+    slices, events = profile.slices, profile.events
+    if not profile.has("python"):
+        yield from _long_gaps(profile)
+        return
+    lost = positions(slices.state.isin(LOST) & slices.phase.isin(("other", "forward")))
+    with_ops = {place: profile.count(own) for place, own in events_by_statement(profile, profile.ops)}
+    stacks = joined(events.stack[profile.ops]).tolist()
+    computing = {profile.place(each) for stack in stacks for each in profile.chain(stack)}
+    # Tracing slows every call, so in a GPU's trace only a stretch that stands out is believed.
+    believed = None if profile.live or not profile.on_gpu else _in_long_gaps(profile)
+    plain: dict[object, list[Ids]] = defaultdict(list)
     for own, stack in by_statement(profile, lost):
         place = profile.place(stack)
         if place is None or IMPORT.match(profile.text(place)):
             continue
-        callees = profile.library_calls(own)
-        walks = callees[callees.index.isin(WALKS)]
-        if walks.sum() > 0.5 and profile.recording.signal is not None:
+        walks = {name: share for name, share in profile.library_calls(own).items() if name in WALKS}
+        if sum(walks.values()) > 0.5 and profile.recording.signal is not None:
             message = (
-                f"{WALKS[walks.index[0]]} inside the loop. Do it once outside, or only when it is needed."
+                f"{WALKS[next(iter(walks))]} inside the loop. Do it once outside, or only when it is needed."
             )
             yield Claim(own, place, message, profile.callers(stack))
             continue
-        python_ns = profile.cost_ns(own & python)
+        python = own[(slices.op[own] == NONE) & (events.kind.pick(slices.event[own]) != "runtime")]
+        python = python if believed is None else python[believed[python]]
+        python_ns, whole_ns = profile.cost_ns(python), profile.cost_ns(own)
         # Time in torch's own Python with no op under it is tensors being freed.
         leaves = profile.library_calls(own, "leaf")
-        in_torch = leaves[starts_with(leaves.index.to_series(), ["torch."])].sum() * profile.cost_ns(own)
-        beyond_ops = python_ns > max(PYTHON_AN_OP_NS * with_ops.get(place, 0), profile.cost_ns(own) / 2)
-        if beyond_ops and in_torch < python_ns / 2:
-            scope = _scope(profile, place, computing)
-            plain[scope] = plain.get(scope, np.zeros_like(own)) | (own & python)
-    for own in plain.values():
-        stack = profile.costliest_stack(own)
-        callees = profile.library_calls(own)
-        inside = (
-            f", mostly in {callees.index[0]}"
-            if len(callees) and callees.index[0] and callees.iloc[0] > 0.5
-            else ""
-        )
+        in_torch = whole_ns * sum(share for name, share in leaves.items() if name.startswith("torch."))
+        if (
+            python_ns > max(PYTHON_AN_OP_NS * with_ops.get(place, 0), whole_ns / 2)
+            and in_torch < python_ns / 2
+        ):
+            plain[_scope(profile, place, computing)].append(python)
+    for parts in plain.values():
+        stack = profile.costliest_stack(own := joined(*parts))
+        callee, share = next(iter(profile.library_calls(own).items()), ("", 0.0))
+        inside = f", mostly in {callee}" if callee and share > 0.5 else ""
         waiting = "The GPU waits while this runs" if profile.on_gpu else "This runs outside torch's ops"
-        message = f"{waiting}{inside}. Do it less often or outside the loop, or replace it with tensor ops."
-        if profile.recording.signal is None:
-            message = f"{waiting}{inside}. Cache its result, or replace it with tensor ops."
+        advice = "Do it less often or outside the loop" if profile.recording.signal else "Cache its result"
         yield Claim(
             own,
             profile.place(stack),
-            message,
+            f"{waiting}{inside}. {advice}, or replace it with tensor ops.",
             profile.callers(stack),
+            confidence="medium",
+            smallest_share=SMALLEST_SHARE,
+        )
+
+
+def _in_long_gaps(profile: Profile) -> Mask:
+    """The slices that lie in a long stretch with no op and no work on the GPU."""
+    slices = profile.slices
+    empty = (slices.op == NONE) & (slices.state == "idle")
+    runs = np.flatnonzero(changes(empty))
+    long = np.add.reduceat(slices.duration_ns, runs) >= LONG_GAP_NS
+    return np.asarray(empty & np.repeat(long, np.diff(runs, append=len(empty))))
+
+
+def _long_gaps(profile: Profile) -> Iterator[Claim]:
+    """A trace with no Python still shows when the host is in no op, and in which range."""
+    slices, events = profile.slices, profile.events
+    if not (profile.on_gpu and profile.has("ops")):
+        return
+    python = positions(_in_long_gaps(profile) & slices.phase.isin(("other", "forward", "optimizer")))
+    python = python[events.kind.pick(slices.event[python]) != "runtime"]
+    ranges = profile.ranges(slices.event[python])
+    for code, own in split(python, ranges.codes):
+        where = f"inside {ranges.values[code]}" if code else "between ops"
+        longest_ns = np.add.reduceat(
+            slices.duration_ns[own], np.flatnonzero(changes(own - np.arange(len(own))))
+        ).max()
+        yield Claim(
+            own,
+            None,
+            f"The GPU waits while the host runs no op {where}, for up to {units.duration(longest_ns)} at a "
+            f"time. Record with {HOW[profile.recording.profiler]['python']} to see which Python that is.",
             confidence="medium",
             smallest_share=SMALLEST_SHARE,
         )
@@ -91,4 +126,4 @@ def _scope(profile: Profile, place: Place, computing: set[Place | None]) -> obje
     return place
 
 
-RULE = Rule("host-overhead", "Python overhead", find)
+RULE = Rule("host-overhead", "Python overhead", find, sure_with=["python"])

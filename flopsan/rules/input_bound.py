@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-import networkx as nx
-
-from flopsan.analyzer.join import starts_with
-from flopsan.analyzer.profile import Mask, Profile
+from flopsan import units
+from flopsan.analyzer.groups import joined, positions, split, totals
+from flopsan.analyzer.links import main_thread
+from flopsan.analyzer.phases import LOADER
+from flopsan.analyzer.profile import Profile
+from flopsan.analyzer.slices import LOST
 from flopsan.rules.rule import Claim, Rule
-from flopsan.runtime.frames import NONE
 from flopsan.runtime.recording import Setting
+from flopsan.runtime.table import NONE, Ids
 
 # Every job spends something on its input.
 SMALLEST_SHARE = 0.05
@@ -39,21 +41,21 @@ INPUT_FUNCTION = re.compile(
 )
 
 
-def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
+def find(profile: Profile) -> Iterator[Claim]:
     yield from _loaders(profile)
     yield from _preprocessing(profile)
 
 
 def _loaders(profile: Profile) -> Iterator[Claim]:
     slices = profile.slices
-    loading = slices["phase"].to_numpy() == "loader"
+    loading = positions((slices.phase == "loader") & slices.state.isin(LOST))
     readers = {stack: setting for setting in profile.settings("loader") for stack in setting.used_at}
-    by_reader: dict[int, list[int]] = defaultdict(list)
-    for stack in slices.loc[loading, "stack"].unique():
-        by_reader[next((each for each in profile.chain(stack) if each in readers), NONE)].append(stack)
-    for reader, stacks in by_reader.items():
-        own = loading & slices["stack"].isin(stacks).to_numpy()
-        inner = own & (slices["stack"].to_numpy() != reader)
+    by_reader: dict[int, list[Ids]] = defaultdict(list)
+    for stack, own in split(loading, slices.stack[loading]):
+        by_reader[next((each for each in profile.chain(stack) if each in readers), NONE)].append(own)
+    for reader, parts in by_reader.items():
+        own = joined(*parts)
+        inner = own[slices.stack[own] != reader]
         stack = (
             profile.costliest_stack(inner) if profile.cost_ns(inner) > profile.cost_ns(own) / 2 else reader
         )
@@ -63,16 +65,34 @@ def _loaders(profile: Profile) -> Iterator[Claim]:
             profile.place(setting.stack) if setting else None,
             *profile.callers(stack),
         ]
-        advice = _advice(setting, profile.recording.machine.get("cores"))
-        message = f"The step waits for the DataLoader{_library(profile, own)}. {advice}"
+        advice = _advice(profile, setting)
+        message = (
+            f"The step waits for the DataLoader{_library(profile, own)}. {_hidden(profile, own)}{advice}"
+        )
         yield Claim(own, profile.place(stack), message, related, smallest_share=SMALLEST_SHARE)
 
 
-def _advice(loader: Setting | None, cores: int | None) -> str:
+def _hidden(profile: Profile, own: Ids) -> str:
+    """A trace's own range for the loader is longer than the cost, and a reader will ask why."""
+    events = profile.events
+    loading = profile.forest.tops(profile.where(events.name.startswith(LOADER)))
+    loading = loading[events.thread[loading] == main_thread(events)]
+    whole_ns, steps = float(events.duration_ns[loading].sum()), len(profile.timed)
+    everywhere_ns = profile.cost_ns((profile.slices.phase == "loader") & (profile.slices.state == "idle"))
+    if profile.live or not 0 < 1.05 * everywhere_ns < whole_ns or profile.cost_ns(own) < 0.95 * everywhere_ns:
+        return ""
+    each = " a step" if profile.recording.signal else ""
+    whole, hidden = (units.duration(ns / steps) for ns in (whole_ns, whole_ns - everywhere_ns))
+    return f"It takes {whole}{each}, and the GPU's work hides {hidden} of that. "
+
+
+def _advice(profile: Profile, loader: Setting | None) -> str:
+    cores = profile.recording.machine.get("cores")
+    in_process = f"{LOADER}#_SingleProcess"
+    if not loader.facts["workers"] if loader else profile.events.name.startswith(in_process).any():
+        return "It has no workers: make a sample cheaper, or set num_workers if there are spare cores."
     if loader is None:
         return "Make a sample cheaper, or give it more workers."
-    if not loader.facts["workers"]:
-        return "It has no workers: make a sample cheaper, or set num_workers if there are spare cores."
     if cores and loader.facts["workers"] >= cores:
         return f"Its workers share {cores} cores with the job: make a sample cheaper, or try fewer workers."
     persist = "" if loader.facts["persistent"] else ", and keep them between epochs with persistent_workers"
@@ -81,26 +101,23 @@ def _advice(loader: Setting | None, cores: int | None) -> str:
 
 def _preprocessing(profile: Profile) -> Iterator[Claim]:
     slices, samples = profile.slices, profile.samples
-    outside = ((slices["phase"] == "other") & slices["state"].isin(("host", "idle"))).to_numpy()
-    in_library = starts_with(samples["callee"], INPUT_LIBRARIES) | starts_with(
-        samples["leaf"], INPUT_LIBRARIES
-    )
-    library_ns = samples[in_library].groupby("stack")["duration_ns"].sum()
-    sampled_ns = samples.groupby("stack")["duration_ns"].sum()
+    outside = positions((slices.phase == "other") & slices.state.isin(LOST))
+    in_library = samples.callee.startswith(*INPUT_LIBRARIES) | samples.leaf.startswith(*INPUT_LIBRARIES)
+    library_ns = totals(samples.stack, samples.duration_ns * in_library)
+    sampled_ns = totals(samples.stack, samples.duration_ns)
     # A function that also runs the model is the step itself, whatever it is called.
-    computing = slices.loc[slices["phase"].isin(("forward", "backward")), "host_stack"].unique()
-    steppers = {_function(profile, each) for stack in computing for each in profile.chain(stack)}
-    groups: dict[object, list[int]] = defaultdict(list)
-    for stack in slices.loc[outside, "stack"].unique():
+    computing = joined(slices.stack[slices.phase.isin(("forward", "backward"))])
+    steppers = {_function(profile, each) for stack in computing.tolist() for each in profile.chain(stack)}
+    groups: dict[object, list[Ids]] = defaultdict(list)
+    for stack, own in split(outside, slices.stack[outside]):
         functions = [_function(profile, each) for each in profile.chain(stack)]
         named = [each for each in functions if INPUT_FUNCTION.search(each[1]) and each not in steppers]
         if named:
-            groups[named[-1]].append(stack)
+            groups[named[-1]].append(own)
         elif library_ns.get(stack, 0) > sampled_ns.get(stack, 0) / 2:
-            groups[profile.place(stack)].append(stack)
-    for stacks in groups.values():
-        own = outside & slices["stack"].isin(stacks).to_numpy()
-        stack = profile.costliest_stack(own)
+            groups[profile.place(stack)].append(own)
+    for parts in groups.values():
+        stack = profile.costliest_stack(own := joined(*parts))
         message = (
             f"The step waits while its input is prepared{_library(profile, own)}. Do this once beforehand, "
             "or in a DataLoader's workers."
@@ -110,15 +127,16 @@ def _preprocessing(profile: Profile) -> Iterator[Claim]:
 
 def _function(profile: Profile, stack: int) -> tuple[str, str]:
     place = profile.place(stack)
-    return (place.file, profile.source(place.file).symbol(place.line)) if place else ("", "")
+    return (place.file, profile.symbol(place)) if place else ("", "")
 
 
-def _library(profile: Profile, slices: Mask) -> str:
-    packages = profile.library_calls(slices, "leaf").groupby(lambda name: name.partition(".")[0]).sum()
-    known = [
-        name for name, share in packages.items() if share > 0.5 and f"{name}.".startswith(INPUT_LIBRARIES)
-    ]
-    return f", mostly in {known[0]}" if known else ""
+def _library(profile: Profile, slices: Ids) -> str:
+    packages: Counter[str] = Counter()
+    for name, share in profile.library_calls(slices, "leaf").items():
+        packages[name.partition(".")[0]] += round(100 * share)
+    known = (*INPUT_LIBRARIES, "scipy.", "numpy.", "pandas.")
+    mostly = [name for name, percent in packages.items() if percent > 50 and f"{name}.".startswith(known)]
+    return f", mostly in {mostly[0]}" if mostly else ""
 
 
 RULE = Rule("input-bound", "data loading", find)

@@ -6,15 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-import networkx as nx
 import numpy as np
-import pandas as pd
 
-from flopsan.analyzer.intervals import pick
-from flopsan.analyzer.join import starts_with
+from flopsan.analyzer.groups import combined, joined
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.rules.rule import MOST_LINES, Claim, Rule, events_by_statement, how_often
-from flopsan.runtime.frames import NONE
+from flopsan.runtime.table import NONE, Ids
 
 OVER_PARAMETERS = re.compile(
     r"\bfor\b.*\bin\b.*(param|state_dict|buffers|grads|weights|shadow|\bema|_ema\b|sd\b)",
@@ -23,39 +20,38 @@ OVER_PARAMETERS = re.compile(
 FEWEST_TENSORS = 8
 
 
-def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
-    slices = profile.slices
-    ops = profile.ops[profile.ops["phase"].isin(("other", "optimizer")) & (profile.ops["stack"] != NONE)]
-    loops: dict[Place, list[pd.DataFrame]] = defaultdict(list)
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices, ops = profile.events, profile.slices, profile.ops
+    ops = ops[events.phase[ops].isin(("other", "optimizer")) & (events.stack[ops] != NONE)]
+    loops: dict[Place, list[Ids]] = defaultdict(list)
     for place, own in events_by_statement(profile, ops):
         if place and (loop := _loop_over_parameters(profile, place)):
             loops[loop].append(own)
     for loop, parts in loops.items():
-        own = pd.concat(parts)
-        repeats = own.groupby(["step", "line", "name"]).size()
-        runs_model = (profile.slices_at(loop) & slices["phase"].isin(("forward", "backward"))).any()
+        own, inside = joined(*parts), profile.slices_at(loop)
+        alike = combined(events.step[own], events.stack[own], events.name.codes[own])
         if (
-            repeats.max() < FEWEST_TENSORS
-            or runs_model
-            or starts_with(own["name"], ["aten::_foreach_"]).all()
+            np.unique(alike, return_counts=True)[1].max() < FEWEST_TENSORS
+            or slices.phase[inside].isin(("forward", "backward")).any()
+            or events.name[own].startswith("aten::_foreach_").all()
         ):
             continue
-        inside = profile.slices_at(loop)
         # In a tiny op the time is the call and not the arithmetic, and that is what batching saves.
-        computing = inside & profile.computing
+        computing = profile.computing(inside)
         # The costliest term is what one batched op would still take.
-        names = pick(profile.events["name"].to_numpy(), slices["op"].to_numpy(), "")
-        terms = slices[computing].groupby(names[computing])["cost_ns"].sum()
-        stays = terms.max() / terms.sum() if terms.sum() else 0.0
-        stack = profile.costliest_stack(inside)
-        count = profile.count(own["id"])
+        terms = (
+            events.name.pick(slices.op[inside[computing]]).totals(slices.cost_ns[inside[computing]]).values()
+        )
+        stays = max(terms) / sum(terms) if terms else 0.0
+        stack, count = profile.costliest_stack(inside), profile.count(own)
         yield Claim(
-            inside * np.where(computing, 1 - stays, 1.0),
+            inside,
             loop if loop.end_line - loop.line < MOST_LINES // 2 else profile.place(stack),
             f"A loop over the model's tensors calls an op {how_often(profile, count)}. "
             "torch._foreach_* ops take the whole list at once.",
             [loop, *profile.callers(stack)],
             count,
+            shares=np.where(computing, 1 - stays, 1.0),
         )
 
 
@@ -66,4 +62,4 @@ def _loop_over_parameters(profile: Profile, place: Place) -> Place | None:
     return place if OVER_PARAMETERS.search(profile.text(place)) else None  # a comprehension
 
 
-RULE = Rule("per-parameter-loop", "loops over parameters", find)
+RULE = Rule("per-parameter-loop", "loops over parameters", find, sure_with=["source"])

@@ -7,16 +7,17 @@ do not count. The evidence is an op in the trace, or else a line that is slow in
 from __future__ import annotations
 
 from collections.abc import Iterator
+from statistics import median
 
-import networkx as nx
 import numpy as np
 
 from flopsan import units
-from flopsan.analyzer.join import starts_with
-from flopsan.analyzer.profile import Mask, Profile
-from flopsan.rules.rule import Claim, Rule, events_by_statement, how_often
-from flopsan.runtime.frames import NONE
+from flopsan.analyzer.groups import joined, numbered, positions, split, totals
+from flopsan.analyzer.profile import Profile
+from flopsan.analyzer.slices import LOST
+from flopsan.rules.rule import Claim, Rule, by_place, events_by_statement, how_often
 from flopsan.runtime.probe.schedule import SLOW_EXCESS
+from flopsan.runtime.table import NONE, Ids, Int64
 
 # A first call is a rebuild when it takes this many times its repeats, and this much longer.
 JUMP = 4.0
@@ -28,97 +29,131 @@ ADVICE = {
     "cudnn_conv": "With cudnn.benchmark on, cuDNN tunes for each shape: turn that off, or pad",
     "convolution": "The convolution is planned for each shape (see cudnn.benchmark): pad",
 }
+# These are known to plan, so one slow first call tells, and a trace with no shapes does too.
+PLANNERS = r"cudnn_attention|cudnn_convolution|miopen_convolution|convolution_backward"
+# A stall under one of these is a wait for the GPU, the driver or another rank.
+WAITS = (
+    r"^aten::(copy_|_local_scalar_dense|nonzero|equal|empty\w*|resize_|_?pin_memory)$|^_?c10d|^record_param"
+)
 
 
-def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
-    explained = np.zeros(len(profile.slices), bool)
-    for claim in _slow_first_calls(profile):
-        explained |= claim.slices > 0
-        yield claim
-    yield from _slow_first_steps(profile, explained)
+def find(profile: Profile) -> Iterator[Claim]:
+    claims = list(_slow_first_calls(profile))
+    yield from claims
+    yield from _slow_first_steps(profile, joined(*(claim.slices for claim in claims)))
 
 
 def _slow_first_calls(profile: Profile) -> Iterator[Claim]:
-    events, slices = profile.events, profile.slices
-    ops = events[(events["kind"] == "op") & (events["shapes"].str.contains(r"\d"))]
-    inner_ns = ops.groupby("parent")["duration_ns"].sum()
-    ops = ops.assign(own_ns=ops["duration_ns"] - ops["id"].map(inner_ns).fillna(0))
-    first = ~ops.duplicated(["name", "shapes"])
-    repeats_ns = ops[~first].groupby(["name", "shapes"])["own_ns"].median().rename("usual_ns")
-    firsts = ops[first].join(repeats_ns, on=["name", "shapes"])
-    # For a shape that is not seen again, the yardstick is the slowest repeat of the same op at that place.
-    alike_ns = ops[~first].groupby(["name", "stack"])["own_ns"].max().rename("alike_ns")
-    firsts = firsts.join(alike_ns, on=["name", "stack"])
-    firsts["usual_ns"] = firsts["usual_ns"].fillna(JUMP * firsts["alike_ns"])
-    jumps = firsts[(firsts["own_ns"] > JUMP * firsts["usual_ns"] + JUMP_NS) & (firsts["step"] != NONE)]
-    jumps = jumps.assign(usual_ns=jumps[["usual_ns", "alike_ns"]].min(axis=1))
-    recurs = jumps.groupby("name")["step"].transform("nunique") >= FEWEST_SHAPES
-    jumps = jumps[recurs | (jumps["own_ns"] > _new_shape_excess_ns(profile) / JUMP)]
-    waiting = slices["state"].isin(("host", "idle")).to_numpy()
-    for place, own in events_by_statement(profile, jumps):
-        worst = own.loc[own["own_ns"].idxmax()]
-        count = profile.count(own.loc[own["name"] == worst["name"], "id"])
-        advice = next((text for name, text in ADVICE.items() if name in worst["name"]), "Pad")
-        tuning = profile.on_gpu and "conv" in worst["name"]  # its trial kernels are lost time too
-        inside = profile.slices_of(own["id"]) & (waiting | tuning)
-        usual, new = units.duration(worst["usual_ns"]), units.duration(worst["own_ns"])
+    events = profile.events
+    jumps = {event: (own_ns, usual_ns) for event, own_ns, usual_ns in _jumps(profile)}
+    for place, own in events_by_statement(profile, np.array(sorted(jumps), np.int32)):
+        own_ns, usual_ns = np.array([jumps[each] for each in own.tolist()]).T
+        worst = int(own_ns.argmax())
+        name = events.name[own[worst]]
+        count = profile.count(own[events.name[own] == name])
+        advice = next((text for part, text in ADVICE.items() if part in name), "Pad")
+        inside = profile.slices_of(own)
+        if not (profile.on_gpu and "conv" in name):  # a convolution's trial kernels are lost time too
+            inside = inside[profile.slices.state[inside].isin(LOST)]
         yield Claim(
-            inside * (1 - own["usual_ns"].sum() / own["own_ns"].sum()),
+            inside,
             place,
-            f"{worst['name']} takes {usual}, but {new} on a new shape, {how_often(profile, count)}. "
-            f"{advice} the inputs to a few sizes.",
-            [profile.place(profile.costliest_stack(inside)), *profile.callers(worst["stack"])],
+            f"{name} takes {units.duration(usual_ns[worst])}, but {units.duration(own_ns[worst])} on a new "
+            f"shape, {how_often(profile, count)}. {advice} the inputs to a few sizes.",
+            [profile.place(profile.costliest_stack(inside)), *profile.callers(events.stack[own[worst]])],
             count,
+            shares=1 - usual_ns.sum() / own_ns.sum(),
         )
+
+
+def _own_ns(profile: Profile, ops: Ids) -> Int64:
+    """Each op's time less that of the ops inside it, and of its waits for the GPU unless it tunes by them."""
+    events = profile.events
+    inner = profile.forest.children(ops)
+    owners = np.searchsorted(ops, events.parent[inner])
+    waits = (
+        events.category[inner].isin(("sync", "copy", "launch"))
+        & ~events.name[ops].matches("conv|triton")[owners]
+    )
+    apart = (events.kind[inner] != "runtime") | waits
+    return np.asarray(
+        events.duration_ns[ops] - np.bincount(owners, events.duration_ns[inner] * apart, len(ops))
+    )
+
+
+def _jumps(profile: Profile) -> Iterator[tuple[int, float, float]]:
+    """Each op that was slow at the first sight of its shapes, with its time and its usual time."""
+    events = profile.events
+    is_op = events.kind == "op"
+    slow = profile.where(is_op & (events.duration_ns > JUMP_NS))
+    slow = slow[(_own_ns(profile, slow) > JUMP_NS) & ~events.name[slow].matches(WAITS)]
+    suspects = positions(is_op & events.name.isin(events.name[slow].totals()))
+    # A job's own first step sees every shape for the first time.
+    first_step = 0 if profile.recording.signal and not profile.live else NONE
+    for _, ops in split(suspects, events.name.codes[suspects]):
+        own_ns, planner = _own_ns(profile, ops), bool(events.name[ops[:1]].matches(PLANNERS)[0])
+        shaped = events.shapes[ops].matches(r"\d")
+        firsts, numbers = numbered(events.shapes.codes[ops])
+        first = np.isin(np.arange(len(ops)), firsts) & shaped
+        if planner and not shaped.any():
+            first = own_ns > JUMP**2 * np.median(own_ns) + JUMP * JUMP_NS
+        jumps = []
+        for at in np.flatnonzero(first & (own_ns > JUMP_NS) & ~np.isin(events.step[ops], (NONE, first_step))):
+            repeats, alike = (
+                own_ns[~first & (numbers == numbers[at])],
+                own_ns[~first & (events.stack[ops] == events.stack[ops[at]])],
+            )
+            # For a shape that is not seen again, the yardstick is the slowest repeat of the op at that place.
+            slowest_ns = alike.max() if alike.size else np.inf
+            usual_ns = np.median(repeats) if repeats.size else JUMP * slowest_ns
+            if own_ns[at] > JUMP * usual_ns + JUMP_NS:
+                jumps.append((int(ops[at]), float(own_ns[at]), float(min(usual_ns, slowest_ns))))
+        steps = {int(events.step[event]) for event, _, _ in jumps}
+        recurs = len(steps) >= FEWEST_SHAPES or (planner and profile.recording.signal is not None)
+        yield from (each for each in jumps if recurs or each[1] > _new_shape_excess_ns(profile) / JUMP)
 
 
 def _new_and_old_steps(profile: Profile) -> tuple[list[int], list[int]]:
     """The timed steps whose inputs have a new shape, and the others. Neither, if either kind is rare."""
     steps = profile.recording.steps
-    steps = steps[steps["role"] != "profiled"]
-    is_new = profile.timed["step"].isin(steps.loc[~steps.duplicated("shapes"), "step"])
-    new, old = (profile.timed.loc[mask, "step"].tolist() for mask in (is_new, ~is_new))
+    steps = steps.take(steps.role != "profiled")
+    is_new = np.isin(profile.timed.step, steps.step[numbered(steps.shapes.codes)[0]])
+    new, old = (profile.timed.step[mask].tolist() for mask in (is_new, ~is_new))
     return (new, old) if min(len(new), len(old)) >= FEWEST_SHAPES else ([], [])
 
 
 def _new_shape_excess_ns(profile: Profile) -> float:
     """How much longer a step with a new shape takes, if it is slow. Otherwise infinity."""
-    durations = profile.timed.set_index("step")["duration_ns"]
-    new_ns, old_ns = (durations[steps].median() for steps in _new_and_old_steps(profile))
+    durations = dict(profile.timed.rows("step", "duration_ns"))
+    new_ns, old_ns = (
+        median([durations[each] for each in steps] or [0]) for steps in _new_and_old_steps(profile)
+    )
     return float(new_ns - old_ns) if new_ns > (1 + SLOW_EXCESS) * old_ns else float("inf")
 
 
-def _slow_first_steps(profile: Profile, explained: Mask) -> Iterator[Claim]:
+def _slow_first_steps(profile: Profile, explained: Ids) -> Iterator[Claim]:
     new, old = _new_and_old_steps(profile)
     if not new:
         return
-    slices = profile.slices
-    samples = profile.samples[profile.samples["phase"].isin(("forward", "backward", "other"))]
-    samples = samples[~samples["stack"].isin(slices.loc[explained, "host_stack"])]
-    for place, own in events_by_statement(profile, samples):
-        by_step = own.groupby("step")["duration_ns"].sum()
-        fresh, usual_ns = (
-            by_step.reindex(new, fill_value=0),
-            by_step.reindex(old, fill_value=0).mean(),
-        )
+    slices, samples = profile.slices, profile.samples
+    unexplained = np.isin(samples.stack, slices.host_stack[explained], invert=True)
+    rows = positions(samples.phase.isin(("forward", "backward", "other")) & unexplained)
+    for place, own in by_place(profile, rows, samples.stack):
+        by_step = totals(samples.step[own], samples.duration_ns[own])
+        fresh, usual = (np.array([by_step.get(step, 0.0) for step in steps]) for steps in (new, old))
         # Most new shapes must show it, or it is a periodic cost that fell on some of them.
-        if place is None or fresh.quantile(0.3) < JUMP * usual_ns + JUMP_NS:
+        if place is None or np.quantile(fresh, 0.3) < JUMP * usual.mean() + JUMP_NS:
             continue
-        inside = (slices["host_stack"].isin(own["stack"]) & slices["state"].isin(("host", "idle"))).to_numpy()
-        leaves = profile.library_calls(inside, "leaf")
-        compiles = (
-            leaves[starts_with(leaves.index.to_series(), ["torch._dynamo", "torch._inductor"])].sum() > 0.1
-        )
         yield Claim(
-            inside * (1 - usual_ns * len(profile.timed) / by_step.sum()),
+            positions(np.isin(slices.host_stack, samples.stack[own]) & slices.state.isin(LOST)),
             place,
-            f"This takes {units.duration(usual_ns)} in most steps, but {units.duration(fresh.mean())} in the "
-            f"{len(new)} of {len(profile.timed)} whose inputs have a new shape. "
-            + ("torch.compile compiles again: pass dynamic=True, or pad" if compiles else "Pad")
-            + " the inputs to a few sizes.",
-            profile.callers(int(own["stack"].iloc[0])),
+            f"This takes {units.duration(usual.mean())} in most steps, but {units.duration(fresh.mean())} "
+            f"in the {len(new)} of {len(profile.timed)} whose inputs have a new shape. Pad the inputs to a "
+            "few sizes.",
+            profile.callers(samples.stack[own[0]]),
             len(new),
+            shares=1 - usual.mean() * len(profile.timed) / sum(by_step.values()),
         )
 
 
-RULE = Rule("plan-rebuild", "rebuilt plans", find)
+RULE = Rule("plan-rebuild", "rebuilt plans", find, sure_with=["shapes"])

@@ -9,8 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-import networkx as nx
+import numpy as np
 
+from flopsan.analyzer.groups import joined
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.rules.rule import Claim, Rule, how_often, spanning
 
@@ -20,24 +21,25 @@ FACTORIES = frozenset(
 )
 
 
-def find(profile: Profile, graph: nx.DiGraph) -> Iterator[Claim]:
+def find(profile: Profile) -> Iterator[Claim]:
+    if not profile.recording.fx:
+        return
     by_statement: dict[Place, list[dict[str, Any]]] = defaultdict(list)
-    for _, node in graph.nodes(data=True):
+    for _, node in profile.graph.nodes(data=True):
         if "constant" in node and node["file"]:
             by_statement[profile.statement(node["file"], node["line"])].append(node)
     by_function: dict[tuple[str, str], list[Place]] = defaultdict(list)
     for place, nodes in by_statement.items():
         if any(node["constant"] for node in nodes):
-            by_function[place.file, profile.source(place.file).symbol(place.line)].append(place)
-    in_forward = profile.slices["phase"].to_numpy() == "forward"
+            by_function[place.file, profile.symbol(place)].append(place)
     for places in by_function.values():
         nodes = [node for place in places for node in by_statement[place] if node["constant"]]
         if all(node["name"] in FACTORIES for node in nodes):
             continue
-        slices = profile.slices_of(event for node in nodes for event in node["events"])
+        slices = profile.slices_of(np.array([event for node in nodes for event in node["events"]], np.int32))
         whole = [place for place in places if all(node["constant"] for node in by_statement[place])]
-        for place in whole:
-            slices = slices | (profile.slices_at(place) & in_forward)
+        for own in map(profile.slices_at, whole):
+            slices = joined(slices, own[profile.slices.phase[own] == "forward"])
         stack = profile.costliest_stack(slices)
         costliest = max(nodes, key=lambda node: node["time_ns"])
         count = sum(node["count"] for node in nodes if _same_op(node, costliest))
@@ -59,4 +61,4 @@ def _same_op(node: dict[str, Any], other: dict[str, Any]) -> bool:
     return node is other or (same_place and node["module"] != other["module"])
 
 
-RULE = Rule("recomputed-constant", "recomputed constants", find)
+RULE = Rule("recomputed-constant", "recomputed constants", find, sure_with=["fx"])

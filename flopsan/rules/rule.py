@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import networkx as nx
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
 
-from flopsan.analyzer.profile import Mask, Place, Profile
+from flopsan.analyzer.groups import split, totals
+from flopsan.analyzer.profile import Place, Profile
+from flopsan.runtime.table import NONE, Float64, Ids
 
 # A finding is a statement or a few. Over more lines than this, it points at the costliest.
 MOST_LINES = 20
 NEGLIGIBLE_SHARE = 5e-4
+# A function or a module is where a scattered cost lies if it holds this much of it.
+MOST = 0.8
 
 
 @dataclass(frozen=True)
 class Claim:
     """A rule's case that some wall time could be given back. The engine prices it."""
 
-    slices: NDArray[Any]  # for each of the profile's slices: whether it is claimed, or what share of it
+    slices: Ids  # each at most once
     place: Place | None
     message: str
     related: Sequence[Place | None] = ()
     count: int | None = None
     size_bytes: int | None = None
+    shares: Float64 | float = 1.0  # how much of each slice
     rewrite: str | None = None
     confidence: str = "high"
     excuse: str | None = None  # why a pattern that is there costs nothing here
@@ -38,36 +40,51 @@ class Claim:
 class Rule:
     name: str
     subject: str  # what it looks at, for "Not a problem: ..."
-    find: Callable[[Profile, nx.DiGraph], Iterable[Claim]]
+    find: Callable[[Profile], Iterable[Claim]]
     needs_gpu: bool = False
+    sure_with: Sequence[str] = ("ops",)  # without this evidence, finding nothing clears nothing
 
 
-def by_statement(profile: Profile, mask: Mask) -> Iterator[tuple[Mask, int]]:
+def by_place(profile: Profile, rows: Ids, stacks: Ids) -> Iterator[tuple[Place | None, Ids]]:
+    """Some rows of any table, a statement at a time. `stacks` is that table's column."""
+    parts = dict(split(rows, stacks[rows]))
+    for place, own in profile.by_place(parts).items():
+        yield place, np.sort(np.concatenate([parts[each] for each in own]))
+
+
+def by_statement(profile: Profile, slices: Ids) -> Iterator[tuple[Ids, int]]:
     """These slices, a statement at a time, with its costliest stack. Negligible statements are left out."""
-    costs = profile.slices.loc[mask, ["stack", "cost_ns"]].groupby("stack")["cost_ns"].sum()
-    for stacks in profile.by_place(costs.index).values():
-        if costs[stacks].sum() > NEGLIGIBLE_SHARE * profile.total_ns:
-            yield mask & np.isin(profile.slices["stack"], stacks), int(costs[stacks].idxmax())
+    for _, own in by_place(profile, slices, profile.slices.stack):
+        if profile.cost_ns(own) > NEGLIGIBLE_SHARE * profile.total_ns:
+            yield own, profile.costliest_stack(own)
 
 
-def events_by_statement(
-    profile: Profile, events: pd.DataFrame
-) -> Iterator[tuple[Place | None, pd.DataFrame]]:
-    for place, stacks in profile.by_place(events["stack"].unique()).items():
-        yield place, events[events["stack"].isin(stacks)]
+def events_by_statement(profile: Profile, ids: Ids) -> Iterator[tuple[Place | None, Ids]]:
+    return by_place(profile, ids, profile.events.stack)
+
+
+def common_stack(profile: Profile, slices: Ids) -> int:
+    """For a scattered cost: the costliest line of the innermost function that holds most of it."""
+    costs: dict[tuple[str, str], Counter[int]] = defaultdict(Counter)
+    for stack, cost_ns in totals(profile.slices.stack[slices], profile.slices.cost_ns[slices]).items():
+        places = ((each, place) for each in profile.chain(stack) if (place := profile.place(each)))
+        for function, each in {(place.file, profile.symbol(place)): each for each, place in places}.items():
+            costs[function][each] += int(cost_ns)
+    enough_ns = MOST * max((each.total() for each in costs.values()), default=0)
+    stacks = [each.most_common(1)[0][0] for each in costs.values() if each.total() >= enough_ns]
+    return max(stacks, key=lambda stack: len(profile.chain(stack)), default=NONE)
 
 
 def spanning(profile: Profile, places: Iterable[Place | None], main: Place | None) -> Place | None:
     """One place over those of `places` that are near `main` in its function."""
     if main is None:
         return None
-    symbol = profile.source(main.file).symbol
     near = [main]
     for place in sorted(filter(None, places), key=lambda place: abs(place.line - main.line)):
         lines = [line for each in (*near, place) for line in (each.line, each.end_line)]
         if (
             place.file == main.file
-            and symbol(place.line) == symbol(main.line)
+            and profile.symbol(place) == profile.symbol(main)
             and max(lines) - min(lines) < MOST_LINES
         ):
             near.append(place)
@@ -82,3 +99,10 @@ def how_often(profile: Profile, count: int) -> str:
         return "once a step" if each == 1 else f"{each:,} times a step"
     times = "once" if count == 1 else f"{count:,} times"
     return times if profile.recording.signal is None else f"{times} in {steps} steps"
+
+
+def short(kernel: str) -> str:
+    """A kernel's name without its template arguments and parameters. CUTLASS's argument is its name."""
+    name = kernel.removeprefix("void ").replace("(anonymous namespace)::", "")
+    name = name.partition("<")[2] if name.startswith("cutlass::Kernel") else name
+    return name.partition("(")[0].partition("<")[0].rstrip(">")[:60]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from flopsan.runtime.frames import NONE
+from flopsan.runtime.table import NONE
 
 Entry = dict[str, Any]
 

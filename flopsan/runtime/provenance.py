@@ -7,7 +7,7 @@ import os
 import platform
 import re
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from flopsan.runtime.job import Job
 def provenance(job: Job, machine: Mapping[str, Any]) -> dict[str, Any]:
     commit = _git(job.root, "rev-parse", "--verify", "HEAD")
     return {
-        "created": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "created": _now(),
         "command": list(job.argv),
         "cwd": str(job.cwd),
         "root": str(job.root),
@@ -35,6 +35,23 @@ def provenance(job: Job, machine: Mapping[str, Any]) -> dict[str, Any]:
             "gpu_memory_bytes": machine.get("device_capacity_bytes") or None,
         },
     }
+
+
+def trace_provenance(files: Sequence[Path], source: Path | None, cwd: Path) -> dict[str, Any]:
+    """Nothing of the machine that recorded the traces is kept."""
+    commit = _git(source, "rev-parse", "--verify", "HEAD") if source else b""
+    return {
+        "created": _now(),
+        "traces": [str(path.absolute()) for path in files],
+        "cwd": str(cwd),
+        "source": source and str(source),
+        "commit": commit.decode().strip() or None,
+        "versions": {"flopsan": flopsan.__version__},
+    }
+
+
+def _now() -> str:
+    return datetime.now(timezone.utc).isoformat(timespec="seconds")
 
 
 _VERSIONS = ("python", "torch", "cuda")

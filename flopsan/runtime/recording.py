@@ -6,18 +6,17 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from flopsan.runtime.chrome import read_trace
-from flopsan.runtime.frames import EVENTS, NONE, SAMPLES, STACKS, STEPS, table
 from flopsan.runtime.journals import Entry, Journal
 from flopsan.runtime.probe import schedule
-
-ANCHOR = "flopsan.anchor"
+from flopsan.runtime.probe.ranges import ANCHOR
+from flopsan.runtime.readers.trace import Gpu
+from flopsan.runtime.schema import Events, Memory, Samples, Stacks, Steps
+from flopsan.runtime.table import NONE
+from flopsan.runtime.window_trace import read_window
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Setting:
 class Module:
     name: str
     kind: str
-    parameters: int
+    parameters: int | None
     file: str | None  # of its `forward`, where that is the project's
     line: int | None
 
@@ -63,10 +62,16 @@ class FxGraph:
 
 @dataclass(frozen=True)
 class Recording:
-    events: pd.DataFrame
-    steps: pd.DataFrame
-    stacks: pd.DataFrame = field(default_factory=lambda: table(STACKS, []))
-    samples: pd.DataFrame = field(default_factory=lambda: table(SAMPLES, []))
+    """One rank's."""
+
+    events: Events
+    steps: Steps
+    stacks: Stacks = field(default_factory=Stacks.of)
+    samples: Samples = field(default_factory=Samples.of)
+    memory: Memory = field(default_factory=Memory.of)
+    gpus: Mapping[int, Gpu] = field(default_factory=dict)
+    rank: int = 0
+    profiler: str = "torch"
     signal: tuple[str, int] | None = None  # None: the job has no steps, and is taken whole
     signal_stack: int = NONE
     startup_ns: int | None = None
@@ -95,7 +100,10 @@ class Assembler:
     def __init__(self) -> None:
         self._stacks: dict[tuple[int, str, int, str], int] = {}
         self._hits: Counter[int] = Counter()
-        self._events: list[pd.DataFrame] = []
+        self._events: list[Events] = []
+        self._memory: list[Memory] = []
+        self._gpus: dict[int, Gpu] = {}
+        self._rank = 0
         self._steps: list[tuple[Any, ...]] = []
         self._samples: list[tuple[Any, ...]] = []
         self._settings: dict[tuple[str, int], Setting] = {}
@@ -110,7 +118,7 @@ class Assembler:
         return numbers
 
     def add_timing(self, journal: Journal, whole: bool) -> None:
-        numbers, rank = self.stack_numbers(journal), journal.rank
+        numbers, self._rank = self.stack_numbers(journal), journal.rank
         timed = {0: journal.last("end")["duration_ns"]} if whole else timed_steps(journal)
         durations = {entry["step"]: entry["duration_ns"] for entry in journal.all("step")}
         for entry in journal.all("samples"):
@@ -119,28 +127,21 @@ class Assembler:
                 continue
             if not whole:
                 role = "timed" if step in timed else "warm-up"
+                duration_ns = timed.get(step, durations.get(step, 0))
                 self._steps.append(
-                    (
-                        rank,
-                        step,
-                        role,
-                        NONE,
-                        timed.get(step, durations.get(step, 0)),
-                        entry["batch"],
-                        json.dumps(entry["shapes"]),
-                    )
+                    (step, role, NONE, duration_ns, entry["batch"], json.dumps(entry["shapes"]))
                 )
             for stack, phase, callee, leaf, duration_ns in entry["samples"]:
-                self._samples.append((rank, step, numbers[stack], phase, callee, leaf, duration_ns, 0))
+                self._samples.append((step, numbers[stack], phase, callee, leaf, duration_ns, 0))
             for stack, calls in entry["collections"]:
-                self._samples.append((rank, step, numbers[stack], "collector", "", "", 0, calls))
+                self._samples.append((step, numbers[stack], "collector", "", "", 0, calls))
         if whole:
-            self._steps.append((rank, 0, "timed", NONE, timed[0], 0, ""))
+            self._steps.append((0, "timed", NONE, timed[0], 0, ""))
 
     def add_profile(self, journal: Journal) -> None:
         numbers = self.stack_numbers(journal)
         for window in journal.all("window"):
-            self._add_window(window, numbers, journal)
+            self._add_window(window, numbers)
         for entry in journal.last("settings").get("settings", ()):
             facts = {key: value for key, value in entry.items() if key not in ("name", "stack", "used_at")}
             used_at = tuple(numbers[each] for each in entry.get("used_at", ()))
@@ -157,15 +158,15 @@ class Assembler:
                     f"FX could not capture {entry['name']} whole, so {result} ({entry['error']})."
                 )
 
-    def _add_window(self, window: Entry, numbers: Mapping[int, int], journal: Journal) -> None:
-        trace = Path(window["trace"])
-        events = read_trace(trace)
-        trace.unlink()
-        anchors = events[events["name"] == ANCHOR].sort_values("start_ns")
+    def _add_window(self, window: Entry, numbers: Mapping[int, int]) -> None:
+        trace = read_window(window)
+        events, is_anchor = trace.events, trace.events.name == ANCHOR
+        anchors = events.take(is_anchor)
+        anchors.keep(np.argsort(anchors.start_ns))
         if not window["steps"] or len(anchors) != sum(map(len, window["anchors"])):
             return
         clock = _Clock(window["anchors"], anchors)
-        thread = int(anchors["thread"].iloc[0])
+        thread = int(anchors.thread[0])
         rows = []
         moments, stacks = clock(window["lines"][::2]), window["lines"][1::2]
         for start, end, stack in zip(moments, moments[1:], stacks, strict=False):
@@ -174,24 +175,26 @@ class Assembler:
         for kind, marks in (("phase", window["phases"]), ("module", window["modules"])):
             for name, start, end in _ranges(clock(marks[::2]), marks[1::2], moments[-1]):
                 rows.append((kind, name, start, end - start, thread, NONE))
-        ours = table(EVENTS, rows, ("kind", "name", "start_ns", "duration_ns", "thread", "stack"))
-        self._events.append(pd.concat([events.drop(anchors.index), ours]).assign(rank=journal.rank))
+        ours = Events.from_rows(rows, ("kind", "name", "start_ns", "duration_ns", "thread", "stack"))
+        self._events += [events.take(~is_anchor), ours]
+        self._memory.append(trace.memory)
+        self._gpus.update(trace.gpus)
         for step, *edges in window["steps"]:
             start, end = clock(edges)
-            self._steps.append((journal.rank, step, "profiled", start, end - start, 0, ""))
+            self._steps.append((step, "profiled", start, end - start, 0, ""))
         for stack, hits in window["hits"]:
             self._hits[numbers[stack]] += hits
         self._modules.update({entry["name"]: Module(**entry) for entry in window["models"]})
 
     def recording(self, **facts: Any) -> Recording:
-        events = pd.concat(self._events, ignore_index=True) if self._events else table(EVENTS, [])
         return Recording(
-            events=events,
-            steps=table(STEPS, self._steps),
-            stacks=table(
-                STACKS, [(number, *frame, self._hits[number]) for frame, number in self._stacks.items()]
-            ),
-            samples=table(SAMPLES, self._samples),
+            events=Events.concat(self._events),
+            steps=Steps.from_rows(self._steps),
+            stacks=Stacks.from_rows([(*frame, self._hits[number]) for frame, number in self._stacks.items()]),
+            samples=Samples.from_rows(self._samples),
+            memory=Memory.concat(self._memory),
+            gpus=self._gpus,
+            rank=self._rank,
             settings=tuple(self._settings.values()),
             modules=tuple(self._modules.values()),
             fx=tuple(self._fx.values()),
@@ -203,9 +206,9 @@ class Assembler:
 class _Clock:
     """Turns the probe's times into the trace's, by the ranges inside which the probe read its clock."""
 
-    def __init__(self, groups: Sequence[Sequence[int]], anchors: pd.DataFrame) -> None:
-        widths = anchors["duration_ns"].to_numpy().reshape(len(groups), -1)
-        middles = anchors["start_ns"].to_numpy().reshape(len(groups), -1) + widths // 2
+    def __init__(self, groups: Sequence[Sequence[int]], anchors: Events) -> None:
+        widths = anchors.duration_ns.reshape(len(groups), -1)
+        middles = anchors.start_ns.reshape(len(groups), -1) + widths // 2
         narrowest = (np.arange(len(groups)), widths.argmin(axis=1))
         self._ours = np.array(groups, dtype=np.int64)[narrowest]
         offsets = middles[narrowest] - self._ours

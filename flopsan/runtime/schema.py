@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from flopsan.runtime.table import Float64, Ids, Int16, Int32, Int64, Table
 from flopsan.runtime.texts import Texts
 
@@ -39,6 +41,9 @@ class Events(Table):
     module: Texts
     stack: Ids
     flops: Int64
+
+    def end_ns(self, ids: Ids) -> Int64:
+        return np.asarray(self.start_ns[ids] + self.duration_ns[ids])
 
 
 @dataclass(eq=False)
@@ -92,6 +97,7 @@ class Slices(Table):
     stack: Ids
     phase: Texts
     module: Texts
+    host_stack: Ids
 
 
 @dataclass(eq=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import json
@@ -11,15 +12,12 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from flopsan.errors import FlopsanError
-from flopsan.runtime.frames import SCHEMA_VERSION, TABLES
 from flopsan.runtime.job import Job, find_root
-from flopsan.runtime.recording import Recording
+from flopsan.runtime.schema import SCHEMA_VERSION
 
 FOLDER = ".flopsan"
+LATEST = "latest"  # names the run that was made or looked at last
 
 
 def store_folder(root: Path) -> Path:
@@ -60,7 +58,10 @@ def find_run(name: str | None, cwd: Path) -> Path:
         return cwd / name
     root = find_root(cwd)
     folder = next((each for each in (cwd, *cwd.parents) if (each / FOLDER).is_dir() or each == root), root)
-    runs = sorted(path.parent for path in (folder / FOLDER / "runs").glob("*/run.json"))
+    runs = sorted((path.parent for path in (folder / FOLDER / "runs").glob("*/run.json")), key=_age)
+    with contextlib.suppress(OSError, ValueError):
+        latest = (folder / FOLDER / "runs" / LATEST).read_text(encoding="utf-8")
+        runs.sort(key=lambda run: run.name == latest)
     if not runs:
         raise FlopsanError(f"There is no finished run in {folder / FOLDER}. Run `flopsan analyze` first.")
     named = [run for run in runs if name in (None, run.name)]
@@ -69,14 +70,19 @@ def find_run(name: str | None, cwd: Path) -> Path:
     return named[-1]
 
 
-def write_tables(run: Path, recording: Recording) -> None:
-    for name in TABLES:
-        frame = getattr(recording, name)
-        schema = TABLES[name].with_metadata({"flopsan.schema_version": str(SCHEMA_VERSION)})
-        data = pa.Table.from_arrays(
-            [pa.array(frame[field.name], field.type) for field in schema], schema=schema
-        )
-        pq.write_table(data, run / f"{name}.parquet", compression="zstd")
+def _age(run: Path) -> list[str]:
+    return [part.zfill(9) for part in run.name.split("-")]
+
+
+def finish_run(run: Path, document: Mapping[str, Any]) -> None:
+    """Write `run.json`, which makes the run a finished one."""
+    write_document(run, "run", {"run": run.name, **document})
+    make_latest(run)
+
+
+def make_latest(run: Path) -> None:
+    with contextlib.suppress(OSError):  # a store that is only read still opens
+        (run.parent / LATEST).write_text(run.name, encoding="utf-8")
 
 
 def write_document(run: Path, name: str, document: Mapping[str, Any]) -> None:

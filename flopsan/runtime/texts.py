@@ -60,6 +60,12 @@ class Texts:
     def tolist(self) -> list[str]:
         return list(map(self.values.__getitem__, self.codes.tolist()))
 
+    def present(self) -> NDArray[Any]:
+        """The codes that some row has."""
+        seen = np.zeros(len(self.values), bool)
+        seen[self.codes] = True
+        return np.flatnonzero(seen)
+
     def pick(self, positions: NDArray[Any]) -> Texts:
         """These rows, with "" where a position is negative."""
         if not len(self):
@@ -79,6 +85,8 @@ class Texts:
         return Texts(book.codes(map(change, self.values)), book)[self.codes]
 
     def where(self, test: Callable[[str], object]) -> NDArray[np.bool_]:
+        if len(self) < len(self.values):
+            return np.fromiter(map(bool, map(test, self.tolist())), bool, len(self))
         passes = np.fromiter(map(bool, map(test, self.values)), bool, len(self.values))
         hits = np.flatnonzero(passes)
         if len(hits) > 1:

@@ -4,9 +4,8 @@ import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from flopsan.analyzer.gpus import peak_flops
-from flopsan.analyzer.join import join
-from flopsan.runtime.chrome import read_trace
-from flopsan.runtime.frames import STACKS, STEPS, table
+from flopsan.analyzer.recorded.trace_profile import trace_profile
+from flopsan.runtime.readers.chrome import read_chrome
 
 
 def traced_flops(work, path):
@@ -15,7 +14,7 @@ def traced_flops(work, path):
     ) as trace:
         work()
     trace.export_chrome_trace(str(path))
-    return join(read_trace(path), table(STEPS, []), table(STACKS, []))["flops"].sum()
+    return trace_profile(read_chrome(path), 0, "trace").events.flops.sum()
 
 
 @pytest.mark.parametrize(

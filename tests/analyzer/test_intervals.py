@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from flopsan.analyzer.intervals import cover, nest, outermost, union_ns
+from flopsan.analyzer.groups import Forest
+from flopsan.analyzer.intervals import cover, nest, union_ns
 
 intervals = st.lists(st.tuples(st.integers(0, 40), st.integers(0, 12)), max_size=12)
 
@@ -22,8 +23,19 @@ def test_a_cover_gives_each_moment_to_the_earliest_interval_that_holds_it(pairs)
     assert union_ns(starts, ends) == sum(each >= 0 for each in expected)
 
 
-def test_nesting_finds_parents_and_cuts_a_child_that_outlasts_its_own():
-    parents, owners = nest(*arrays([(0, 10), (2, 3), (3, 1), (8, 5), (20, 1)]))
-    assert parents.tolist() == [-1, 0, 1, 0, -1]
+def test_nesting_finds_parents_and_the_innermost_interval():
+    owners = nest(*arrays([(0, 10), (2, 3), (3, 1), (8, 3), (20, 1)]))
+    assert owners.parents.tolist() == [-1, 0, 1, 0, -1]
     assert owners.at(np.array([-1, 0, 3, 4, 5, 9, 11, 20, 21])).tolist() == [-1, 0, 2, 1, 0, 3, -1, 4, -1]
-    assert outermost(parents, np.array([0, 1, 1, 0, 1], bool)).tolist() == [-1, 1, 1, -1, 4]
+    marked = np.array([0, 1, 1, 0, 1], bool)
+    assert Forest(owners.parents).outermost(marked).tolist() == [-1, 1, 1, -1, 4]
+    assert Forest(owners.parents).innermost(marked).tolist() == [-1, 1, 2, -1, 4]
+
+
+@settings(derandomize=True, deadline=None)
+@given(intervals)
+def test_a_parent_is_the_last_interval_that_holds_its_childs_middle(pairs):
+    ids, starts, ends = arrays(pairs)
+    parents = nest(ids, starts, ends).parents
+    for child in ids[parents >= 0]:
+        assert starts[parents[child]] <= (starts[child] + ends[child]) // 2 < ends[parents[child]]

@@ -1,6 +1,6 @@
 import pytest
 
-from flopsan.analyzer.source import Span, parse_source, read_sources
+from flopsan.analyzer.structure import Span, parse_source, read_sources
 
 SOURCE = """# coding: {coding}
 class Model:

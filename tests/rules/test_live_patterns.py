@@ -2,8 +2,7 @@
 
 import pytest
 
-from flopsan.analyzer.graph import build_graph
-from flopsan.analyzer.profile import build_profile
+from flopsan.analyzer.job_profile import job_profile
 from flopsan.rules.catalogue import RULES
 from flopsan.runtime import store
 from flopsan.runtime.capture import capture
@@ -67,9 +66,8 @@ for batch in torch.utils.data.DataLoader(Data(), batch_size=2):
 
 def claims_of(project, script, arguments=()):
     job = resolve_job(script, arguments, cwd=project.folder)
-    profile = build_profile(capture(job, store.new_run(job.root), 10, 0, no_progress), job.root)
-    graph = build_graph(profile, script)
-    return {rule.name: list(rule.find(profile, graph)) for rule in RULES}
+    profile = job_profile(capture(job, store.new_run(job.root), 10, 0, no_progress), job.root, script)
+    return {rule.name: list(rule.find(profile)) for rule in RULES if not rule.needs_gpu}
 
 
 @pytest.fixture(scope="module")
@@ -85,11 +83,16 @@ def marked(rule):
 
 
 @pytest.mark.parametrize(
-    "rule", [rule.name for rule in RULES if rule.name not in ("host-overhead", "plan-rebuild")]
+    "rule",
+    [
+        rule.name
+        for rule in RULES
+        if not rule.needs_gpu and rule.name not in ("host-overhead", "plan-rebuild")
+    ],
 )
 def test_a_rule_claims_its_planted_lines_and_no_other(planted, rule):
     assert {claim.place.line for claim in planted[rule]} == marked(rule)
-    assert all(claim.slices.any() for claim in planted[rule])
+    assert all(claim.slices.size for claim in planted[rule])
 
 
 def test_a_walk_over_the_model_is_named(planted):

@@ -9,7 +9,7 @@ import pytest
 
 from flopsan import api
 from flopsan.runtime import store
-from flopsan.runtime.frames import SCHEMA_VERSION, TABLES
+from flopsan.runtime.schema import SCHEMA_VERSION, TABLES
 
 MODEL = "import torch\nmodel = torch.nn.Linear(8, 8)\n"
 
@@ -139,7 +139,7 @@ def test_each_op_is_placed_on_its_line(launched, op, file, text):
 def test_the_run_holds_its_tables_and_provenance(launched):
     _, _, analysis = launched
     for name, schema in TABLES.items():
-        assert list(table(analysis, name).columns) == schema.names
+        assert set(table(analysis, name).columns) >= {"rank", *schema.types()}
     run = store.read_document(analysis.folder, "run")
     assert (run["schema_version"], run["command"], run["dirty"]) == (SCHEMA_VERSION, ["bash", "run.sh"], True)
     assert len(run["commit"]) == 40

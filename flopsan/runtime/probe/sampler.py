@@ -102,6 +102,8 @@ class Sampler:
                 phase = "import"
             elif code.co_name == "format_stack":  # anomaly detection, recording where an op was called
                 phase = "debug"
+            elif code.co_name == "_compile" and code.co_filename.endswith("convert_frame.py"):
+                phase = "compile"
             if not code.co_filename.startswith(PROBE_FOLDER):
                 callee, leaf = current, leaf or current
             current = current.f_back

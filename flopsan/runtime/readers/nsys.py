@@ -215,7 +215,9 @@ def _trace(
     if unclosed:
         warnings.append(f"{file}: closed {_count(unclosed, 'NVTX range')} {NO_END} at the end of the trace.")
     used = np.unique(events.device).tolist()
-    return Trace(None, events, _memory(changes), {id: gpus[id] for id in used if id in gpus}, tuple(warnings))
+    return Trace(
+        None, events, _memory(changes), {id: gpus[id] for id in used if id in gpus}, tuple(warnings), "nsys"
+    )
 
 
 def _count(number: int, noun: str) -> str:

@@ -29,3 +29,4 @@ class Trace:
     memory: Memory = field(default_factory=Memory.of)
     gpus: Mapping[int, Gpu] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    profiler: str = "torch"  # or "nsys"

@@ -165,8 +165,8 @@ def served(user, before, after=(), between=lambda: None):
             (first.mirror / name).write_text(str(first.mirror) if "paths" in name else "new")
 
     write(before)
+    step_ns = max((first.mirror / name).stat().st_ctime_ns for name in before) + 11_000_000
     time.sleep(0.02)
-    step_ns = time.time_ns()
     write(after)
     first.keep_startup_files(step_ns)
     first.close()

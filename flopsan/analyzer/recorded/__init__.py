@@ -1,0 +1,1 @@
+"""What a recorded trace only implies: its stacks, modules and steps."""

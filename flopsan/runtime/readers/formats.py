@@ -1,0 +1,127 @@
+"""Finds the traces that a user names, tells their formats by content, and gives each its rank."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from flopsan.errors import FlopsanError
+from flopsan.runtime.readers.chrome import looks_like_chrome, read_chrome
+from flopsan.runtime.readers.database import SQLITE_MAGIC, head
+from flopsan.runtime.readers.nsys import looks_like_nsys, read_nsys
+from flopsan.runtime.readers.nsys_report import export_report, looks_like_report
+from flopsan.runtime.readers.trace import Advance, Trace
+
+SCRIPT_SUFFIXES = (".py", ".pyw", ".sh", ".bash", ".ipynb")
+TRACE_SUFFIXES = (".json", ".gz", ".sqlite", ".nsys-rep", ".qdrep")
+RANK_IN_NAME = re.compile(r"rank\W?_?(\d{1,6})(?!\d)", re.IGNORECASE)
+# A folder with more files than this below it is not a folder of traces.
+MOST_FILES = 20_000
+
+
+def names_trace(path: Path) -> bool:
+    """Whether this is meant as a trace, sound or not, and not as a script to run."""
+    if not path.is_file():
+        return path.is_dir() or path.suffix in TRACE_SUFFIXES
+    try:
+        with path.open("rb") as file:
+            start = file.read(4096)
+    except OSError:
+        return path.suffix not in SCRIPT_SUFFIXES
+    is_script = path.suffix in SCRIPT_SUFFIXES or start.startswith(b"#!")
+    return not (is_script or (not path.suffix and re.search(rb"(?m)^(import|from) \w", start)))
+
+
+def find_traces(paths: Sequence[Path]) -> list[Path]:
+    """A folder stands for the traces in it, or if it has none, for those below it."""
+    found: list[Path] = []
+    for path in paths:
+        if not path.exists():
+            raise FlopsanError(f"There is no {path}.")
+        if not path.is_dir() and not path.is_file():
+            raise FlopsanError(f"{path} is not a plain file. Save the trace to one first.")
+        found += _in_folder(path) if path.is_dir() else [path]
+    return list(dict.fromkeys(found))
+
+
+def _in_folder(folder: Path) -> list[Path]:
+    found, seen = [], 0
+    for here, folders, files in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        if (seen := seen + len(files)) > MOST_FILES:
+            raise FlopsanError(
+                f"{folder} holds over {MOST_FILES:,} files. Name a trace, or the folder that it is in."
+            )
+        paths = [Path(here, name) for name in files if not name.startswith(".")]
+        found += [path for path in paths if path.is_file() and _is_trace(path)]
+        if found and here == str(folder):
+            break
+    if not found:
+        raise FlopsanError(
+            f"{folder} holds no torch.profiler or Nsight Systems trace. To run a job, name its script."
+        )
+    exported = [
+        path for path in found if not (looks_like_report(path) and path.with_suffix(".sqlite") in found)
+    ]
+    return sorted(exported, key=lambda path: [part.zfill(20) for part in re.split(r"(\d+)", str(path))])
+
+
+def _is_trace(path: Path) -> bool:
+    if path.suffix in SCRIPT_SUFFIXES:
+        return False
+    # A file named as torch names its traces is a rank's even if it is empty, and must be mentioned.
+    named = re.search(r"(\.trace|rank\W?_?\d+)\.json(\.gz)?$", path.name)
+    return bool(named) or looks_like_report(path) or looks_like_nsys(path) or looks_like_chrome(path)
+
+
+def read_ranks(
+    files: Sequence[Path], advancing: Callable[[Path], Advance], warnings: list[str]
+) -> Iterator[tuple[int, Trace]]:
+    """Each process's trace, one at a time. Of several files, one that cannot be read is only a warning."""
+    ranks: dict[int, Path] = {}
+    unnumbered: list[Path] = []
+    errors: list[FlopsanError] = []
+    for path in files:
+        try:
+            for trace in _read(path, advancing(path)):
+                rank = trace.rank
+                if rank is not None and rank in ranks:
+                    warnings.append(
+                        f"Left out {path.name}: like {ranks[rank].name} it is rank {rank}. Analyze it apart."
+                    )
+                    continue
+                if rank is None and (named := RANK_IN_NAME.search(path.name)) and int(named[1]) not in ranks:
+                    rank = int(named[1])
+                if rank is None:
+                    rank = next(number for number in itertools.count() if number not in ranks)
+                    unnumbered.append(path)
+                ranks[rank] = path
+                yield rank, trace
+                del trace
+        except FlopsanError as error:
+            errors.append(error)
+    if not ranks:
+        raise errors[0]
+    warnings += [f"Left out one file. {error}" for error in errors]
+    if len(set(unnumbered)) > 1:
+        warnings.append(
+            f"{len(set(unnumbered))} traces do not say their rank, and are taken as ranks in order of name."
+        )
+
+
+def _read(path: Path, advance: Advance) -> Iterator[Trace]:
+    try:
+        if looks_like_report(path):
+            # The export holds the recording machine's environment, so it is kept nowhere.
+            with tempfile.TemporaryDirectory(prefix="flopsan-") as folder:
+                yield from read_nsys(export_report(path, Path(folder)), advance)
+        elif head(path, len(SQLITE_MAGIC)) == SQLITE_MAGIC:
+            yield from read_nsys(path, advance)
+        else:
+            yield read_chrome(path, advance)
+    except OSError as error:
+        raise FlopsanError(f"Cannot read {path}: {error.strerror or error}.") from None
