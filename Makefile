@@ -29,14 +29,17 @@ bench: $(VENV)/extras
 	$(BIN)/python benchmarks/placement.py
 	$(BIN)/python benchmarks/planted.py
 	$(BIN)/python benchmarks/gate_noise.py
+	$(BIN)/python benchmarks/traces.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e .
+	$(BIN)/python -m compileall -q flopsan parity
 	touch $@
 
 $(VENV)/extras: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m compileall -q flopsan parity
 	touch $(VENV)/installed $@

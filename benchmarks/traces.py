@@ -12,6 +12,7 @@ turns and the median is shown, so compare ratios from one run, not seconds from 
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import statistics
@@ -177,6 +178,8 @@ def main():
     if not real.exists():
         print(f"Skipped: the recorded GPU traces are not in {options.traces}.")
         return
+    # As pip does for the peers, and does not for an editable install.
+    compileall.compile_dir(HERE.parent / "flopsan", quiet=1)
     peers = peers_python(options.peers) if sections - {"scale"} else None
     tools = {"flopsan": flopsan, "json.load": script(sys.executable, JSON_LOAD), "HTA": script(peers, HTA)}
     if "hta" in sections:

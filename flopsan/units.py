@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 
-def _scaled(value: float, units: tuple[str, ...]) -> str:
+def _scaled(value: float, units: tuple[str, ...], decimal_below: float = 9.95) -> str:
     position = 0
     while abs(value) >= 999.5 and position < len(units) - 1:
         value, position = value / 1000, position + 1
-    return (
-        f"{value:.1f} {units[position]}"
-        if abs(value) < 9.95 and position
-        else f"{value:,.0f} {units[position]}"
-    )
+    return f"{value:,.{int(position > 0 and abs(value) < decimal_below)}f} {units[position]}"
 
 
 def duration(nanoseconds: float) -> str:
-    return _scaled(nanoseconds, ("ns", "us", "ms", "s"))
+    return _scaled(nanoseconds, ("ns", "us", "ms", "s"), 9.95 if nanoseconds < 1e9 else 99.95)
 
 
 def size(size_bytes: float) -> str:
-    return _scaled(size_bytes, ("B", "kB", "MB", "GB", "TB"))
+    return _scaled(size_bytes, ("B", "kB", "MB", "GB", "TB"), 99.95).replace(".0 ", " ")
 
 
 def flops(per_second: float) -> str:

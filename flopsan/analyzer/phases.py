@@ -54,12 +54,11 @@ FUNCTIONS = {
 PROFILER_OVERHEAD = r"(?i)buffer request|instrumentation|profiling init|resource"
 
 
-def phase_of(name: str, table: Mapping[str, str]) -> int:
-    return next((PHASES.index(phase) for phase, pattern in table.items() if re.search(pattern, name)), 0)
-
-
 def phase_codes(names: Texts, table: Mapping[str, str]) -> NDArray[Any]:
     """For each name, the position in PHASES of the phase that it opens, or 0."""
     codes, present = np.zeros(len(names.values), np.int8), names.present()
-    codes[present] = [phase_of(names.values[code].replace("\\", "/"), table) for code in present.tolist()]
+    searches = [(PHASES.index(phase), re.compile(pattern).search) for phase, pattern in table.items()]
+    texts = [names.values[code].replace("\\", "/") for code in present.tolist()]
+    for phase, search in reversed(searches):
+        codes[present[np.fromiter(map(bool, map(search, texts)), bool, len(texts))]] = phase
     return np.asarray(codes[names.codes])

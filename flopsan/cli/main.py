@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import atexit
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -16,6 +18,7 @@ from flopsan.cli.tables import query, view
 from flopsan.errors import FlopsanError
 
 INTERRUPTED = 130
+YOUNG_OBJECTS = 100_000
 
 
 class _Commands(click.Group):
@@ -23,6 +26,9 @@ class _Commands(click.Group):
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:
                 signal.signal(number, signal.default_int_handler)
+        # Imports make many objects and no garbage. Collecting them is a tenth of a small trace's time.
+        gc.set_threshold(YOUNG_OBJECTS)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

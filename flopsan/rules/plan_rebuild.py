@@ -51,6 +51,12 @@ def _slow_first_calls(profile: Profile) -> Iterator[Claim]:
         worst = int(own_ns.argmax())
         name = events.name[own[worst]]
         count = profile.count(own[events.name[own] == name])
+        others = events.name[own] != name
+        also = (
+            f" ({events.name[own[others][own_ns[others].argmax()]]}: {units.duration(own_ns[others].max())})"
+            if others.any()
+            else ""
+        )
         advice = next((text for part, text in ADVICE.items() if part in name), "Pad")
         inside = profile.slices_of(own)
         if not (profile.on_gpu and "conv" in name):  # a convolution's trial kernels are lost time too
@@ -59,7 +65,7 @@ def _slow_first_calls(profile: Profile) -> Iterator[Claim]:
             inside,
             place,
             f"{name} takes {units.duration(usual_ns[worst])}, but {units.duration(own_ns[worst])} on a new "
-            f"shape, {how_often(profile, count)}. {advice} the inputs to a few sizes.",
+            f"shape{also}, {how_often(profile, count)}. {advice} the inputs to a few sizes.",
             [profile.place(profile.costliest_stack(inside)), *profile.callers(events.stack[own[worst]])],
             count,
             shares=1 - usual_ns.sum() / own_ns.sum(),

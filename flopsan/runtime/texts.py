@@ -81,8 +81,9 @@ class Texts:
         return Texts(np.where(mask, recoded[other.codes], self.codes), book)
 
     def map(self, change: Callable[[str], str]) -> Texts:
-        book = Codebook()
-        return Texts(book.codes(map(change, self.values)), book)[self.codes]
+        book, present, codes = Codebook(), self.present(), np.zeros(len(self.values), np.int32)
+        codes[present] = book.codes(change(self.values[code]) for code in present.tolist())
+        return Texts(codes, book)[self.codes]
 
     def where(self, test: Callable[[str], object]) -> NDArray[np.bool_]:
         if len(self) < len(self.values):

@@ -13,7 +13,7 @@ from flopsan.analyzer.groups import Forest, combined, joined, numbered, position
 from flopsan.analyzer.intervals import pick
 from flopsan.analyzer.links import by_thread, main_thread, owners_of
 from flopsan.analyzer.marks import Marks, Timeline
-from flopsan.analyzer.phases import BACKWARD_NODE, FUNCTIONS, PHASES, STEP_MARKER, phase_codes, phase_of
+from flopsan.analyzer.phases import BACKWARD_NODE, FUNCTIONS, PHASES, STEP_MARKER, phase_codes
 from flopsan.analyzer.recorded.checkout import Checkout
 from flopsan.analyzer.recorded.frames import MODULE_CALL, Frame, builtin_name, parse_frame
 from flopsan.analyzer.recorded.narrowing import calling_lines
@@ -146,7 +146,7 @@ def _from_call_stacks(events: Events, checkout: Checkout | None) -> Calls:
     texts = [text.replace("\\", "/").split(";") for text in events.call_stack.values]
     frames = {text: parse_frame(text) for own in texts for text in own}
     project, in_checkout = _project(filter(None, frames.values()), checkout, exact=True)
-    phases = {text: phase_of(text, FUNCTIONS) for text in frames}
+    phases = dict(zip(frames, phase_codes(Texts.of(frames), FUNCTIONS).tolist(), strict=True))
     stacks, numbers = _Stacks(), []
     for own in texts:
         numbers.append(NONE)
