@@ -54,7 +54,7 @@ def plan_rebuild(steps=382, new_shapes=59):
                     planning = 444_000 if step in fresh else 40
                     job.run("aten::_cudnn_attention_forward", "cudnn_sdpa_fprop", 300, query, host=planning)
                 for _ in range(99):
-                    job.run("aten::linear", GEMM, 367, [8, 1024], [1024, 1024], host=885)
+                    job.run("aten::linear", GEMM, 367, [8, 1024, 3584], [3584, 3584], host=885)
             with (
                 job.call("torch/autograd/__init__.py(243): backward"),
                 job.backward("ScaledDotProductCudnnAttentionBackward0", step + 1),

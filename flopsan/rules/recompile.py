@@ -28,7 +28,8 @@ def find(profile: Profile) -> Iterator[Claim]:
         # What a job's first step compiles is warm-up, unless the graph that then runs is a later version.
         runs = positions(events.name.isin(regions))
         following = np.append(runs, NONE)[np.searchsorted(events.start_ns[runs], slices.start_ns[compiling])]
-        compiling = compiling[(slices.step[compiling] > 0) | np.isin(following, again)]
+        first_step = profile.recording.steps.step.min()
+        compiling = compiling[(slices.step[compiling] > first_step) | np.isin(following, again)]
         if not compiling.size:
             yield Claim(compiling, None, "", excuse="only the first compilation")
     graphs = len({found[1] for found in regions.values()})

@@ -82,7 +82,7 @@ def _trips(profile: Profile, uploads: Ids, downloads: Ids) -> Iterator[tuple[int
         taken: dict[int, int] = defaultdict(int)
         pairs = []
         for download, size in zip(burst.tolist(), sizes, strict=True):
-            if taken[size] < len(spare[era, size]):
+            if taken[size] < len(spare[era, size]) and spare[era, size][taken[size]] < download:
                 pairs.append((download, spare[era, size][taken[size]], size))
                 taken[size] += 1
         if sum(size for _, _, size in pairs) >= MATCHED_SHARE * sum(sizes):

@@ -90,7 +90,7 @@ def test_a_finding_shows_its_statement_and_steps_need_no_markers(recorded, check
     analysis = analyze(recorded, checkout)
     first = analysis.findings[0]
     assert (first.rule, first.file, first.source.strip()) == ("collector-in-loop", "train.py", "gc.collect()")
-    assert (analysis.summary.steps, analysis.summary.step_signal) == (3, "optimizer")
+    assert (analysis.summary.steps, analysis.summary.step_signal) == (2, "optimizer")
 
 
 def test_a_file_that_has_changed_is_matched_by_function(recorded, checkout):
@@ -107,4 +107,4 @@ def test_a_namesake_in_another_folder_is_not_taken(recorded, checkout):
 
 def test_the_wrong_checkout_is_told_so(recorded, project):
     project.write("other.py", "print(1)\n")
-    assert any("--source" in each for each in analyze(recorded, project).warnings)
+    assert any("No file that the trace names" in each for each in analyze(recorded, project).warnings)
