@@ -11,6 +11,9 @@ from plants import ORIGINAL
 
 from flopsan.agent.bench import bench_of
 from flopsan.agent.job_analysis import analyze_job
+from flopsan.agent.judging import Judge
+from flopsan.agent.packs import Catalogue
+from flopsan.agent.settings import Choice
 from flopsan.agent.timing import measure
 from flopsan.runtime.job import resolve_job
 from flopsan.runtime.launch import no_progress
@@ -20,7 +23,7 @@ def main(trials):
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "train.py").write_text(ORIGINAL)
         job = resolve_job("train.py", [], cwd=Path(folder))
-        analysis, recording = analyze_job(job, None, 0, no_progress)
+        analysis, recording = analyze_job(job, None, 0, Judge(Choice(job.root), Catalogue()), no_progress)
         bench = bench_of(job, analysis.folder, recording, analysis.summary, no_progress)
         speedups = [measure(bench, {}, {}, "").speedup for _ in range(trials)]
     ratios = [each.ratio for each in speedups]

@@ -21,10 +21,25 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from flopsan.agent.analysis import Analysis
+    from flopsan.agent.check import Check
+    from flopsan.agent.judging import Judge
     from flopsan.agent.optimize import Optimization
+    from flopsan.agent.packs import Catalogue
     from flopsan.agent.preview import Preview
+    from flopsan.agent.settings import Choice
 
-__all__ = ["FlopsanError", "JobError", "analyze", "fix", "graph", "optimize", "query", "table", "view"]
+__all__ = [
+    "FlopsanError",
+    "JobError",
+    "analyze",
+    "check",
+    "fix",
+    "graph",
+    "optimize",
+    "query",
+    "table",
+    "view",
+]
 
 _Path = str | os.PathLike[str]
 _Progress = Callable[[str], None]
@@ -41,6 +56,10 @@ def analyze(
     source: _Path | None = None,
     steps: int | None = None,
     skip: int = 0,
+    select: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    packs: Sequence[_Path] = (),
+    trust_packs: bool = False,
     cwd: _Path = ".",
     progress: _Progress = _silent,
     **options: Any,
@@ -63,7 +82,8 @@ def analyze(
             )
         label, folder = " ".join(os.fspath(each) for each in named), Path(cwd).resolve()
         checkout = None if source is None else (folder / source).resolve()
-        return analyze_traces([Path(cwd) / each for each in named], label, checkout, folder, progress)
+        judge = _judge(checkout or find_root(folder), select, ignore, packs, trust_packs, cwd)
+        return analyze_traces([Path(cwd) / each for each in named], label, checkout, folder, judge, progress)
     if len(named) > 1:
         raise FlopsanError(
             f"Unexpected {os.fspath(named[1])}: a command, or a script's arguments, go after `--`."
@@ -75,7 +95,43 @@ def analyze(
     from flopsan.agent.job_analysis import analyze_job
 
     job = _job(named[0] if named else None, args, steps, skip, cwd=cwd, **options)
-    return analyze_job(job, steps, skip, progress)[0]
+    # Running the job is trusting the project.
+    return analyze_job(job, steps, skip, _judge(job.root, select, ignore, packs, True, cwd), progress)[0]
+
+
+def check(
+    paths: Sequence[_Path] = (".",),
+    *,
+    select: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    packs: Sequence[_Path] = (),
+    trust_packs: bool = False,
+    extend_select: Sequence[str] = (),
+    confidence: str | None = None,
+    exclude: Sequence[str] = (),
+    force_exclude: bool = False,
+    respect_gitignore: bool | None = None,
+    baseline: _Path | None = None,
+    write_baseline: bool = False,
+    torch_version: str | None = None,
+    cache: bool = True,
+    cwd: _Path = ".",
+    progress: _Progress = _silent,
+) -> Check:
+    """What the source of these files and folders suggests. Runs none of it."""
+    from flopsan.agent import settings
+    from flopsan.agent.check import against_baseline, check_files
+    from flopsan.agent.project_files import ProjectFiles, root_of
+
+    places = _places(paths, cwd)
+    choice = settings.Choice(root := root_of(places, Path(cwd)), select, extend_select, ignore, confidence)
+    finder = ProjectFiles(choice, settings.listed(exclude), respect_gitignore)
+    files = finder.under(places, force_exclude)
+    catalogue = _catalogue(choice, packs, trust_packs, cwd)
+    torch = settings.torch_version(torch_version or choice.at(root).settings.torch_version, root)
+    cache_root = find_root(Path(cwd).resolve()) if cache else None
+    result = check_files(list(files), finder, choice, catalogue, torch, cache_root, progress)
+    return against_baseline(result, choice, Path(cwd) / baseline if baseline else None, write_baseline)
 
 
 def optimize(
@@ -87,6 +143,10 @@ def optimize(
     level: str = "rounding",
     variants: Sequence[str] = (),
     apply: bool = False,
+    select: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    packs: Sequence[_Path] = (),
+    trust_packs: bool = False,
     progress: _Progress = _silent,
     **options: Any,
 ) -> Optimization:
@@ -101,26 +161,42 @@ def optimize(
         raise FlopsanError(f"There is no level {level}. The levels are {', '.join(LEVELS)}.")
     job = _job(script, args, steps, skip, **options)
     variant_jobs = [job.with_arguments(each) for each in variants]
-    analysis, recording = analyze_job(job, steps, skip, progress)
+    judge = _judge(job.root, select, ignore, packs, True, options.get("cwd", "."))
+    analysis, recording = analyze_job(job, steps, skip, judge, progress)
     gate = Gate(bench_of(job, analysis.folder, recording, analysis.summary, progress), variant_jobs)
-    return optimize_job(analysis, gate, LEVELS[: LEVELS.index(level) + 1], apply)
+    return optimize_job(analysis, gate, judge.catalogue.rewrites, LEVELS[: LEVELS.index(level) + 1], apply)
 
 
 def fix(
-    paths: Sequence[_Path] = (".",), *, select: Sequence[str] = (), apply: bool = False, cwd: _Path = "."
+    paths: Sequence[_Path] = (".",),
+    *,
+    select: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    packs: Sequence[_Path] = (),
+    trust_packs: bool = False,
+    apply: bool = False,
+    cwd: _Path = ".",
 ) -> Preview:
     """The rewrites for these files and folders. Runs nothing; writes only with `apply`."""
-    from flopsan.agent.preview import preview
+    from flopsan.agent.check import check_files
+    from flopsan.agent.preview import preview, rules_selected
+    from flopsan.agent.project_files import ProjectFiles, root_of
+    from flopsan.agent.settings import Choice, torch_version
     from flopsan.rewriters.patch import apply_proposals
 
-    places = [Path(cwd) / path for path in paths]
-    root, measured = find_root(Path(cwd).resolve()), []
-    if places and not all(place.resolve().is_relative_to(root) for place in places):
-        shared = Path(os.path.commonpath([place.resolve() for place in places]))
-        root = find_root(shared if shared.is_dir() else shared.parent)
+    places = _places(paths, cwd)
+    catalogue = _catalogue(Choice(root := root_of(places, Path(cwd))), packs, trust_packs, cwd)
+    choice = Choice(root, rules_selected(select, catalogue), ignore=ignore)
+    choice.check_names(catalogue.origins, settings_too=False)
+    files, known = (finder := ProjectFiles(choice)).under(places), []
     with contextlib.suppress(FlopsanError):  # there need be no run
-        measured = store.read_document(store.find_run(None, root), "analysis")["findings"]
-    result = preview(root, places, select, measured)
+        known = store.read_document(store.find_run(None, root), "analysis")["findings"]
+    if any(each.at_findings for each in catalogue.rewrites.values()):
+        torch = torch_version(choice.at(root).settings.torch_version, root)
+        known += check_files(list(files), finder, choice, catalogue, torch, None, _silent).to_json()[
+            "findings"
+        ]
+    result = preview(files, list(catalogue.rewrites.values()), choice, known, catalogue.warnings)
     if apply:
         apply_proposals(root, [proposal for proposal in result.proposals if proposal.changes])
     return replace(result, applied=apply and bool(result.changes))
@@ -157,6 +233,40 @@ def table(name: str, run: _Path | None = None, *, cwd: _Path = ".") -> pd.DataFr
     if name not in TABLE_NAMES:
         raise FlopsanError(f"There is no table {name}. The tables are {', '.join(TABLE_NAMES)}.")
     return query(f"FROM {name}", run, cwd=cwd)
+
+
+def _places(paths: _Path | Sequence[_Path], cwd: _Path) -> list[Path]:
+    return [Path(cwd) / each for each in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
+
+
+def _choice(cwd: Path, select: Sequence[str]) -> Choice:
+    from flopsan.agent.settings import Choice
+
+    return Choice(find_root(cwd.resolve()), select)
+
+
+def _catalogue(choice: Choice, packs: Sequence[_Path], trust_packs: bool, cwd: _Path = ".") -> Catalogue:
+    from flopsan.agent.packs import load_catalogue
+
+    catalogue = load_catalogue(choice.at(choice.root), _places(packs, cwd), trust_packs)
+    # The settings may name the rules of a pack that was not loaded.
+    choice.check_names(catalogue.origins, settings_too=not catalogue.warnings)
+    return catalogue
+
+
+def _judge(
+    root: Path,
+    select: Sequence[str],
+    ignore: Sequence[str],
+    packs: Sequence[_Path],
+    trust_packs: bool,
+    cwd: _Path,
+) -> Judge:
+    from flopsan.agent.judging import Judge
+    from flopsan.agent.settings import Choice
+
+    choice = Choice(root, select, ignore=ignore)
+    return Judge(choice, _catalogue(choice, packs, trust_packs, cwd))
 
 
 def _run(run: _Path | None, cwd: _Path, progress: _Progress = _silent) -> Path:

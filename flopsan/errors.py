@@ -1,5 +1,8 @@
 """The errors that a user can cause. Each is one message with the cause and the next thing to try."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class FlopsanError(Exception):
     """Bad usage or unreadable input."""
@@ -11,3 +14,10 @@ class JobError(FlopsanError):
     """The job itself crashed or hung."""
 
     exit_status = 3
+
+
+def nearest(name: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+    """A sentence to add to a message about a mistyped name, or nothing."""
+    return "".join(
+        f" Did you mean {each}?" for each in difflib.get_close_matches(name, list(known), 1, cutoff)
+    )

@@ -9,7 +9,7 @@ import random
 import sys
 from pathlib import Path
 
-from simulator import Simulator
+from flopsan.rules import Simulator
 
 GEMM = "sm90_xmma_gemm_bf16bf16_bf16f32_f32_tn_n_tilesize128x128x64"
 CONVOLUTION = "sm90_xmma_fprop_implicit_gemm_bf16bf16_bf16f32_f32_nhwckrsc_nhwc"

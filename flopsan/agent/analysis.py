@@ -10,7 +10,8 @@ import msgspec
 
 from flopsan.analyzer.summary import Summary
 from flopsan.errors import FlopsanError
-from flopsan.rules.engine import Cleared, Finding, Unexplained
+from flopsan.rules.engine import Cleared, Judged, Unexplained
+from flopsan.rules.finding import Finding
 from flopsan.runtime import store
 from flopsan.runtime.schema import SCHEMA_VERSION
 
@@ -25,6 +26,7 @@ class Analysis:
     cleared: tuple[Cleared, ...]
     unexplained: tuple[Unexplained, ...]
     warnings: tuple[str, ...]
+    suspicions: tuple[Judged, ...]
 
     def to_json(self) -> dict[str, Any]:
         """What `--format json` prints."""
@@ -36,6 +38,7 @@ class Analysis:
             "findings": [asdict(each) for each in self.findings],
             "not_a_problem": [asdict(each) for each in self.cleared],
             "unexplained": [asdict(each) for each in self.unexplained],
+            "suspicions": [asdict(each) for each in self.suspicions],
             "warnings": list(self.warnings),
         }
 
@@ -52,6 +55,7 @@ def read_analysis(run: Path, root: Path) -> Analysis:
             msgspec.convert(document["not_a_problem"], tuple[Cleared, ...]),
             msgspec.convert(document["unexplained"], tuple[Unexplained, ...]),
             tuple(document["warnings"]),
+            msgspec.convert(document["suspicions"], tuple[Judged, ...]),
         )
     except (KeyError, msgspec.ValidationError) as error:
         raise FlopsanError(

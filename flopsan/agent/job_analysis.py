@@ -6,12 +6,11 @@ from contextlib import closing
 
 from flopsan.agent.analysis import Analysis
 from flopsan.agent.candidates import confirm_rewrite
+from flopsan.agent.judging import Judge
 from flopsan.analyzer.graph import node_link
 from flopsan.analyzer.job_profile import job_profile
 from flopsan.analyzer.stored import tables_of
 from flopsan.analyzer.summary import summarize
-from flopsan.rules.catalogue import RULES
-from flopsan.rules.engine import diagnose
 from flopsan.runtime import store
 from flopsan.runtime.capture import capture
 from flopsan.runtime.job import Job
@@ -21,22 +20,27 @@ from flopsan.runtime.provenance import dirty_diff, provenance
 from flopsan.runtime.recording import Recording
 
 
-def analyze_job(job: Job, steps: int | None, skip: int, progress: Progress) -> tuple[Analysis, Recording]:
+def analyze_job(
+    job: Job, steps: int | None, skip: int, judge: Judge, progress: Progress
+) -> tuple[Analysis, Recording]:
     run = store.new_run(job.root)
     diff = dirty_diff(job.root)
     recording = capture(job, run, steps, skip, progress)
     progress("Joining events to the source")
     profile = job_profile(recording, job.root, job.label)
-    diagnosis = diagnose(profile, RULES)
+    diagnosis = judge.chosen(judge.diagnose(profile))
     analysis = Analysis(
         folder=run,
         root=job.root,
         job=job.label,
         summary=summarize(profile),
-        findings=tuple(confirm_rewrite(finding, job.root) for finding in diagnosis.findings),
+        findings=tuple(
+            confirm_rewrite(finding, job.root, judge.catalogue.rewrites) for finding in diagnosis.findings
+        ),
         cleared=diagnosis.cleared,
         unexplained=diagnosis.unexplained,
-        warnings=profile.warnings,
+        warnings=(*profile.warnings, *diagnosis.warnings),
+        suspicions=diagnosis.judged,
     )
     with closing(TableWriter(run)) as writer:
         writer.add(recording.rank, tables_of(profile, analysis.summary))

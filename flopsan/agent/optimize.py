@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from flopsan.agent.analysis import Analysis
-from flopsan.agent.candidates import proposals_for, read_file
+from flopsan.agent.candidates import Rewrites, proposals_for, read_file
 from flopsan.agent.gate import Gate, Verdict
 from flopsan.agent.speedup import Speedup
 from flopsan.errors import FlopsanError
-from flopsan.rewriters.catalogue import REWRITES
 from flopsan.rewriters.engine import Proposal
 from flopsan.rewriters.patch import apply_proposals, unified_diff
-from flopsan.rules.engine import Finding
+from flopsan.rules.finding import Finding
 from flopsan.runtime import store
 from flopsan.runtime.schema import SCHEMA_VERSION
 
@@ -26,6 +25,7 @@ WORTH_SPLITTING = ("parity-failed", "job-failed", "over-budget")
 @dataclass(frozen=True)
 class Candidate:
     rewrite: str
+    level: str
     findings: tuple[Finding, ...]
     verdict: Verdict
     kept: bool
@@ -35,8 +35,8 @@ class Candidate:
         parity = self.verdict.parity
         return {
             "rewrite": self.rewrite,
-            "rule": REWRITES[self.rewrite].rule,
-            "level": REWRITES[self.rewrite].level,
+            "rule": self.findings[0].rule,
+            "level": self.level,
             "findings": [finding.id for finding in self.findings],
             "verdict": self.verdict.name,
             "reason": self.verdict.reason,
@@ -73,7 +73,9 @@ def _speedup_json(speedup: Speedup | None) -> dict[str, Any]:
     return {"speedup": speedup and speedup.ratio, "interval": speedup and [speedup.low, speedup.high]}
 
 
-def optimize_job(analysis: Analysis, gate: Gate, levels: Collection[str], apply: bool) -> Optimization:
+def optimize_job(
+    analysis: Analysis, gate: Gate, rewrites: Rewrites, levels: Collection[str], apply: bool
+) -> Optimization:
     fixable = [finding for finding in analysis.findings if finding.rewrite and finding.file]
     sources = {finding.file or "": read_file(analysis.root, finding.file or "") for finding in fixable}
     names = dict.fromkeys(finding.rewrite or "" for finding in fixable)
@@ -83,21 +85,24 @@ def optimize_job(analysis: Analysis, gate: Gate, levels: Collection[str], apply:
     while queue:
         name, findings = queue.pop(0)
         patch = _write_patch(
-            analysis.folder / f"{len(candidates) + 1}-{name}.patch", proposals_for(findings, sources)
+            analysis.folder / f"{len(candidates) + 1}-{name}.patch",
+            proposals_for(findings, sources, rewrites),
         )
-        if (level := REWRITES[name].level) in levels:
+        if (level := rewrites[name].level) in levels:
             verdict = gate.judge(
-                proposals_for(kept, sources), proposals_for([*kept, *findings], sources), name
+                proposals_for(kept, sources, rewrites),
+                proposals_for([*kept, *findings], sources, rewrites),
+                name,
             )
         else:
             verdict = Verdict("out-of-scope", f"pass --level {level} to allow it")
-        candidates.append(Candidate(name, findings, verdict, verdict.name == "faster", patch))
+        candidates.append(Candidate(name, level, findings, verdict, verdict.name == "faster", patch))
         if verdict.name == "faster":
             kept += findings
         elif verdict.name in WORTH_SPLITTING and len(findings) > 1:
             queue[:0] = [(name, (finding,)) for finding in findings]
 
-    proposals = proposals_for(kept, sources)
+    proposals = proposals_for(kept, sources, rewrites)
     # The figures that chose the candidates are the lucky ones, so the one reported is a new one.
     final = gate.time([], proposals, "the result") if kept else None
     if final is None or final.name != "faster":

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import difflib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from flopsan.agent.candidates import read_file
-from flopsan.analyzer.source import python_files
+from flopsan.agent.packs import Catalogue
+from flopsan.agent.settings import Choice, listed
 from flopsan.errors import FlopsanError
-from flopsan.rewriters.catalogue import REWRITES
 from flopsan.rewriters.engine import Change, Declined, Proposal, Rewrite, propose
 from flopsan.rewriters.patch import unified_diff
-from flopsan.rules.catalogue import RULES
+from flopsan.rules.suppressions import Suppressions
 from flopsan.runtime.schema import SCHEMA_VERSION
 
-Measured = Sequence[Mapping[str, Any]]  # the findings of the latest run, as stored
+Known = Sequence[Mapping[str, Any]]  # findings as JSON has them: the latest run's, and the source's
 
 
 @dataclass(frozen=True)
@@ -54,65 +53,65 @@ class Preview:
         }
 
 
-def preview(root: Path, paths: Sequence[Path], select: Sequence[str], measured: Measured) -> Preview:
-    rewrites = select_rewrites(select)
-    proposals, warnings = [], []
-    for path, named in dict(_python_files(paths)).items():
+def preview(
+    files: Mapping[Path, bool],
+    rewrites: Sequence[Rewrite],
+    choice: Choice,
+    known: Known,
+    warnings: Sequence[str],
+) -> Preview:
+    """`files` says of each whether the user named it."""
+    root, proposals, skipped = choice.root, [], []
+    for path, named in sorted(files.items()):
+        if path.is_symlink():  # a patch cannot go through one
+            continue
         file = Path(os.path.relpath(path, root)).as_posix()
+        wanted = [each for each in rewrites if choice.wants(each.rule, file)]
         try:
-            source = read_file(root, file)
-            proposals.append(_propose(file, source, rewrites, measured))
+            proposals.append(_propose(file, read_file(root, file), wanted, known))
         except FlopsanError as error:
             if named:
                 raise
-            warnings.append(str(error))
-    return Preview(root, tuple(each for each in proposals if each.changes or each.declined), tuple(warnings))
+            skipped.append(str(error))
+    return Preview(
+        root, tuple(each for each in proposals if each.changes or each.declined), (*warnings, *skipped)
+    )
 
 
-def _propose(file: str, source: bytes, rewrites: Sequence[Rewrite], measured: Measured) -> Proposal:
-    """The sites that the source shows, and those that only a run could: a call that turned out to be hot."""
+def _propose(file: str, source: bytes, rewrites: Sequence[Rewrite], known: Known) -> Proposal:
+    """The sites that the source shows, and those that only a finding could, such as a call that is hot."""
     proposal = propose(file, source, dict.fromkeys(rewrites))
-    text = source.decode(errors="replace").splitlines()
-    lines = {
-        each: {change.line for change in proposal.changes if change.rewrite == each.name} for each in rewrites
-    }
-    more = False
-    for finding in measured:
-        rewrite = REWRITES.get(finding["rewrite"])
-        if rewrite in lines and finding["file"] == file:
-            span = range(finding["line"], finding["end_line"] + 1)
-            unchanged = text[span.start - 1 : span.stop - 1] == finding["source"].split("\n")
-            if unchanged and not any(
-                each.line <= span[-1] and span[0] <= each.end_line for each in proposal.changes
+    text = source.decode("utf-8-sig", errors="replace").splitlines()
+    shown = {(change.rewrite, change.line) for change in proposal.changes}
+    sites = [(change.rewrite, change.rule, change.line, change.end_line) for change in proposal.changes]
+    for finding in known:
+        if finding["file"] == file and (
+            rewrite := next((each for each in rewrites if each.name == finding["rewrite"]), None)
+        ):
+            line, end_line = finding["line"], finding["end_line"]
+            is_current = finding["evidence"] == "static" or text[line - 1 : end_line] == finding[
+                "source"
+            ].split("\n")
+            if is_current and not any(
+                each.line <= end_line and line <= each.end_line for each in proposal.changes
             ):
-                lines[rewrite].update(span)
-                more = True
-    return propose(file, source, lines) if more else proposal
+                sites.append((rewrite.name, rewrite.rule, line, end_line))
+    suppressions = Suppressions("\n".join(text))
+    sites = [site for site in sites if not suppressions.hide(*site[1:])]
+    if {(name, line) for name, _, line, _ in sites} == shown:
+        return proposal
+    lines: dict[Rewrite, set[int]] = {each: set() for each in rewrites}
+    for name, _, line, end_line in sites:
+        own = [line] if (name, line) in shown else range(line, end_line + 1)
+        lines[next(each for each in rewrites if each.name == name)].update(own)
+    return propose(file, source, lines)
 
 
-def select_rewrites(select: Sequence[str]) -> list[Rewrite]:
-    """The rewrites with these names, or of the rules with these names. With no names, all."""
-    names = [name.strip() for each in select for name in each.split(",") if name.strip()]
-    known = {name: rewrite for rewrite in REWRITES.values() for name in (rewrite.rule, rewrite.name)}
+def rules_selected(select: Sequence[str], catalogue: Catalogue) -> list[str]:
+    """`fix` is given rules, or their rewrites by name."""
+    rewrites, names = catalogue.rewrites, listed(select)
+    rules = [each.rule for each in rewrites.values()]
     for name in names:
-        if name not in known:
-            rules = ", ".join(rewrite.rule for rewrite in REWRITES.values())
-            if any(rule.name == name for rule in RULES):
-                raise FlopsanError(f"The rule {name} has no rewrite. These have one: {rules}.")
-            near = difflib.get_close_matches(name, known, 1)
-            raise FlopsanError(
-                f"There is no rule {name}. " + (f"Did you mean {near[0]}?" if near else f"Try {rules}.")
-            )
-    return [
-        rewrite for rewrite in REWRITES.values() if not names or {rewrite.rule, rewrite.name} & set(names)
-    ]
-
-
-def _python_files(paths: Sequence[Path]) -> Iterator[tuple[Path, bool]]:
-    """Each file, and whether the user named it."""
-    for path in paths:
-        if not path.exists():
-            raise FlopsanError(f"There is no {path}.")
-        if not path.is_dir():
-            yield path.resolve(), True
-        yield from ((each, False) for each in python_files(path.resolve()))
+        if name in catalogue.origins and name not in rules:
+            raise FlopsanError(f"The rule {name} has no rewrite. These have one: {', '.join(rules)}.")
+    return [rewrites[name].rule if name in rewrites else name for name in names]

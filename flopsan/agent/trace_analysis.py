@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from flopsan.agent.analysis import Analysis, read_analysis
+from flopsan.agent.judging import Judge
 from flopsan.analyzer.recorded.checkout import Checkout
 from flopsan.analyzer.recorded.trace_profile import trace_profile
 from flopsan.analyzer.source import python_files
 from flopsan.analyzer.stored import profile_of, tables_of
 from flopsan.analyzer.summary import merge_summaries, summarize
 from flopsan.errors import FlopsanError
-from flopsan.rules.catalogue import RULES
-from flopsan.rules.engine import Finding, diagnose, merge_diagnoses
+from flopsan.rules.finding import Finding
+from flopsan.rules.ranks import merge_diagnoses
 from flopsan.runtime import reuse, store
 from flopsan.runtime.provenance import trace_provenance
 from flopsan.runtime.readers.formats import find_traces, read_ranks
@@ -29,12 +30,18 @@ READING_SHARE = 0.7  # of a trace's time, for the progress bar
 
 
 def analyze_traces(
-    paths: Sequence[Path], label: str, source: Path | None, cwd: Path, progress: Callable[[str], None]
+    paths: Sequence[Path],
+    label: str,
+    source: Path | None,
+    cwd: Path,
+    judge: Judge,
+    progress: Callable[[str], None],
 ) -> Analysis:
     if source is not None and not source.is_dir():
         raise FlopsanError(f"--source {source} is not a folder.")
     files = find_traces(paths)
-    key = reuse.trace_key(files, [source, *python_files(source)] if source else [])
+    checkout = [source, *python_files(source)] if source else []
+    key = reuse.stamp([*files, *checkout, *judge.catalogue.files], judge.identity())
     if run := reuse.recall(cwd, key):
         with contextlib.suppress(FlopsanError):  # a damaged run is made again
             analysis = replace(read_analysis(run, source or cwd), job=label)
@@ -42,7 +49,7 @@ def analyze_traces(
             return analysis
     run = store.new_run(cwd)
     try:
-        analysis = _analyze(files, run, label, source, progress)
+        analysis = _analyze(files, run, label, source, judge, progress)
         store.write_document(run, "analysis", analysis.to_json())
         store.finish_run(run, trace_provenance(files, source, cwd))
     except BaseException:
@@ -53,7 +60,12 @@ def analyze_traces(
 
 
 def _analyze(
-    files: Sequence[Path], run: Path, label: str, source: Path | None, progress: Callable[[str], None]
+    files: Sequence[Path],
+    run: Path,
+    label: str,
+    source: Path | None,
+    judge: Judge,
+    progress: Callable[[str], None],
 ) -> Analysis:
     checkout = Checkout(source) if source else None
     summaries, diagnoses, warnings = [], [], list[str]()
@@ -79,33 +91,36 @@ def _analyze(
             writer = writer or stack.enter_context(contextlib.closing(parquet.result().TableWriter(run)))
             written = background.submit(writer.add, rank, tables_of(profile, summaries[-1]))
             try:
-                diagnoses.append(diagnose(profile, RULES))
+                diagnoses.append(judge.diagnose(profile))
             finally:
                 written.result()
             warnings += profile.warnings
             del trace, profile  # before the next is read
     ranks = sorted(zip(summaries, diagnoses, strict=True), key=lambda each: each[0].ranks)
     summary = merge_summaries([each for each, _ in ranks])
-    diagnosis = merge_diagnoses([each for _, each in ranks], summary.wall_ns)
+    diagnosis = judge.chosen(
+        merge_diagnoses([each for _, each in ranks], summary.wall_ns, judge.catalogue.rules)
+    )
     return Analysis(
         folder=run,
         root=source or run.parents[2],
         job=label,
         summary=summary,
-        findings=tuple(_with_rewrite(finding, source) for finding in diagnosis.findings),
+        findings=tuple(_with_rewrite(finding, source, judge) for finding in diagnosis.findings),
         cleared=diagnosis.cleared,
         unexplained=diagnosis.unexplained,
-        warnings=tuple(dict.fromkeys(warnings)),
+        warnings=tuple(dict.fromkeys((*warnings, *diagnosis.warnings))),
+        suspicions=diagnosis.judged,
     )
 
 
-def _with_rewrite(finding: Finding, source: Path | None) -> Finding:
+def _with_rewrite(finding: Finding, source: Path | None, judge: Judge) -> Finding:
     """A rewrite is offered only for source that is here."""
     if not (finding.rewrite and finding.source and source):
         return replace(finding, rewrite=None)
     from flopsan.agent.candidates import confirm_rewrite  # libcst is slow to import
 
-    return confirm_rewrite(finding, source)
+    return confirm_rewrite(finding, source, judge.catalogue.rewrites)
 
 
 def trace_graph(run: Path) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ from flopsan.runtime.texts import Texts
 
 if TYPE_CHECKING:
     import networkx as nx
+    import pandas as pd
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,21 @@ class Profile:
 
         return build_graph(self)
 
+    def chains(self, *ops: str) -> list[Ids]:
+        """The events of each path through the FX graph on which these ops feed one another in turn."""
+        graph, paths = self.graph, list[list[str]]([[]])
+        for pattern in ops:
+            paths = [
+                [*path, node]
+                for path in paths
+                for node in (graph[path[-1]] if path else graph)
+                if graph.nodes[node]["kind"] == "op"
+                and fnmatchcase(graph.nodes[node]["name"], pattern)
+                and (not path or graph.edges[path[-1], node]["kind"] == "feeds")
+            ]
+        events = ([event for node in path for event in graph.nodes[node]["events"]] for path in paths)
+        return [np.array(sorted(each), np.int32) for each in events if each]
+
     # Events
 
     @cached_property
@@ -106,6 +123,18 @@ class Profile:
     def where(self, mask: Mask) -> Ids:
         """The events of the profiled steps that `mask` marks."""
         return positions(mask & self.in_steps)
+
+    def named(self, *patterns: str) -> Ids:
+        """The outermost ops, ranges, kernels and calls of the steps with these names. `*` is anything."""
+        matching = self.events.name.where(lambda name: any(fnmatchcase(name, each) for each in patterns))
+        return self.forest.tops(self.where(matching))
+
+    def frame(self, table: str = "events") -> pd.DataFrame:
+        """One of the store's tables. Its index is the rows' positions."""
+        import pandas as pd
+
+        own = self.slices if table == "slices" else getattr(self.recording, table)
+        return pd.DataFrame(own.rows(*own.types()), columns=list(own.types()))
 
     @cached_property
     def ops(self) -> Ids:
@@ -162,10 +191,12 @@ class Profile:
             inside = joined(inside, self._by_forward_op.members(inside))
         return joined(self._by_event.members(inside))
 
-    def slices_at(self, place: Place) -> Ids:
+    def slices_at(self, place: Place, with_calls: bool = False) -> Ids:
+        """`with_calls` adds the time of the project's functions that are called from there."""
         stacks = self.recording.stacks
         inside = (stacks.file == place.file) & (stacks.line >= place.line) & (stacks.line <= place.end_line)
-        return joined(self._by_stack.members(positions(inside)))
+        own = Forest(stacks.caller).under(positions(inside)) if with_calls else positions(inside)
+        return joined(self._by_stack.members(own))
 
     def computing(self, own: Ids) -> Mask:
         """Which of these slices are arithmetic, as opposed to the calls that set it going."""

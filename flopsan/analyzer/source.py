@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-NOT_SOURCE = frozenset({"site-packages", "node_modules", "__pycache__"})
+NOT_SOURCE = frozenset({"site-packages", "dist-packages", "node_modules", "__pycache__"})
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,16 @@ class Source:
         return "\n".join(self.lines[span.line - 1 : span.end_line])
 
 
+def is_project_folder(folder: Path) -> bool:
+    """Hidden folders and environments are not the project's."""
+    is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
+    return not (folder.name.startswith(".") or folder.name in NOT_SOURCE or is_environment)
+
+
 def python_files(root: Path) -> Iterator[Path]:
-    """A project's source files. Hidden folders and environments are not the project's."""
     for folder, folders, files in os.walk(root):
         here = Path(folder)
-        folders[:] = sorted(
-            name
-            for name in folders
-            if not (name.startswith(".") or name in NOT_SOURCE)
-            and not any(os.path.exists(here / name / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-        )
+        folders[:] = sorted(name for name in folders if is_project_folder(here / name))
         yield from (
             here / name for name in sorted(files) if name.endswith(".py") and not (here / name).is_symlink()
         )

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import difflib
 from dataclasses import dataclass
 
-from flopsan.errors import FlopsanError
+from flopsan.errors import FlopsanError, nearest
 
 MEMORY_POINTS = 50  # for each device
 _ON_DEVICE = "e.kind IN ('kernel', 'copy', 'memset')"
@@ -189,6 +188,7 @@ VIEWS = {
 
 def find_view(name: str) -> View:
     if name not in VIEWS:
-        near = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, VIEWS, 1))
-        raise FlopsanError(f"There is no view {name}.{near} The views are {', '.join(VIEWS)}.")
+        raise FlopsanError(
+            f"There is no view {name}.{nearest(name, VIEWS)} The views are {', '.join(VIEWS)}."
+        )
     return VIEWS[name]

@@ -14,6 +14,8 @@ import click
 import flopsan
 from flopsan.cli.job_options import JobCommand, job_options
 from flopsan.cli.output import emit, output_options
+from flopsan.cli.rule_options import rule_options
+from flopsan.cli.source_commands import check, rules
 from flopsan.cli.tables import query, view
 from flopsan.errors import FlopsanError
 
@@ -55,6 +57,7 @@ def main() -> None:
     "--profiler", type=click.Choice(["torch", "nsys"]), help="What records the job.  [default: torch]"
 )
 @click.option("--source", metavar="DIR", help="For a trace: the checkout of the code that it recorded.")
+@rule_options
 @output_options("text", "json")
 def analyze(output_format: str, output: Path | None, **job: Any) -> None:
     """Rank what costs time, in a job or in a recorded trace.
@@ -99,6 +102,7 @@ def analyze(output_format: str, output: Path | None, **job: Any) -> None:
     help="More arguments for the job, under which a change must also hold. Repeatable.",
 )
 @click.option("--apply", is_flag=True, help="Write what was kept to the project's files.")
+@rule_options
 @output_options("text", "json")
 def optimize(output_format: str, output: Path | None, **job: Any) -> None:
     """Rewrite a job, and keep only what computes the same and is faster.
@@ -116,19 +120,17 @@ def optimize(output_format: str, output: Path | None, **job: Any) -> None:
 
 @main.command()
 @click.argument("paths", nargs=-1, metavar="[PATH]...")
-@click.option("--select", metavar="RULE", multiple=True, help="Only this rule's rewrite. Repeatable.")
+@rule_options
 @click.option("--apply", is_flag=True, help="Write the changes, with no check of parity or speed.")
 @output_options("diff", "json")
-def fix(
-    paths: tuple[str, ...], select: tuple[str, ...], apply: bool, output_format: str, output: Path | None
-) -> None:
+def fix(paths: tuple[str, ...], output_format: str, output: Path | None, **options: Any) -> None:
     """Print the rewrites for some source files as a diff. Runs nothing."""
     from rich.console import Console
 
     from flopsan import api
     from flopsan.report.terminal import preview_report
 
-    preview = api.fix(paths or (".",), select=select, apply=apply)
+    preview = api.fix(paths or (".",), **options)
     emit(preview.to_json() if output_format == "json" else preview.diff, output)
     if output_format != "json":
         Console(stderr=True).print(preview_report(preview))
@@ -144,5 +146,7 @@ def graph(run: str | None, output_format: str, output: Path | None) -> None:
     emit(api.graph(run), output)
 
 
+main.add_command(check)
+main.add_command(rules)
 main.add_command(view)
 main.add_command(query)

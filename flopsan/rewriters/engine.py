@@ -32,6 +32,8 @@ class Rewrite:
     # Yields every site in the file. It is given the lines that a run showed to be costly, where it
     # may take as settled what the source leaves open; the engine picks the sites that were asked for.
     find: Callable[[Source, Collection[int]], Iterable[Edit | Refusal]]
+    # Whether it is also given the lines of its rule's findings in the source, which no run has confirmed.
+    at_findings: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,12 @@ def propose(file: str, source: bytes, requests: Mapping[Rewrite, Collection[int]
     edits: list[tuple[Rewrite, Edit]] = []
     declined: list[Declined] = []
     for rewrite, lines in requests.items():
-        found = rewrite.find(parsed, lines or ()) if parsed and rewrite in live else ()
+        try:
+            found = list(rewrite.find(parsed, lines or ())) if parsed and rewrite in live else []
+        except Exception as error:  # a pack's, which must not stop the others
+            reason = f"The rewrite failed: {type(error).__name__}: {error}."
+            declined.append(Declined(rewrite.name, rewrite.rule, file, min(lines or [1]), reason))
+            continue
         for site in _select(rewrite, found, lines):
             if isinstance(site, Edit):
                 edits.append((rewrite, site))

@@ -1,1 +1,39 @@
-"""The rules engine and the built-in rules, one file a rule."""
+"""All that a rule is written with, built in or in a pack. docs/packs.md describes it.
+
+`flopsan.rules.tables` has the array tools for rules that work on millions of events.
+"""
+
+from flopsan import units
+from flopsan.analyzer.profile import Place, Profile
+from flopsan.analyzer.static.code import Code
+from flopsan.analyzer.static.hints import dotted, last_name
+from flopsan.analyzer.static.summary import Heat
+from flopsan.analyzer.static.values import DATA, FIXED, SHAPES, Value
+from flopsan.rules.examples import Job, Trace
+from flopsan.rules.rule import Across, Claim, RankClaim, Rule, Suspicion
+from flopsan.rules.simulator import Simulator
+from flopsan.rules.statements import claims_at, how_often
+
+__all__ = [
+    "DATA",
+    "FIXED",
+    "SHAPES",
+    "Across",
+    "Claim",
+    "Code",
+    "Heat",
+    "Job",
+    "Place",
+    "Profile",
+    "RankClaim",
+    "Rule",
+    "Simulator",
+    "Suspicion",
+    "Trace",
+    "Value",
+    "claims_at",
+    "dotted",
+    "how_often",
+    "last_name",
+    "units",
+]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -14,39 +14,13 @@ from flopsan.analyzer.groups import positions, totals
 from flopsan.analyzer.phases import BACKWARD_NODE, NOT_THE_JOBS
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.analyzer.slices import LOST
-from flopsan.rules.rule import Claim, Rule
+from flopsan.rules.claims import Claims
+from flopsan.rules.finding import MOST_RELATED, Finding, Related, finding_id
+from flopsan.rules.rule import CONFIDENCES, Claim, Rule
 from flopsan.runtime.table import NONE, Float64, Ids
 
-MOST_RELATED = 5
 MOST_UNEXPLAINED = 10
 SPREAD_SHARE = 0.05  # no single claim of this size goes unreported
-
-
-@dataclass(frozen=True)
-class Related:
-    file: str
-    line: int
-
-
-@dataclass(frozen=True)
-class Finding:
-    id: str
-    rule: str
-    file: str | None
-    line: int | None
-    end_line: int | None
-    symbol: str | None
-    confidence: str
-    ranks: tuple[int, ...]
-    count: int | None
-    size_bytes: int | None
-    related: tuple[Related, ...]
-    evidence: str
-    cost_ns: int
-    share: float
-    message: str
-    rewrite: str | None
-    source: str
 
 
 @dataclass(frozen=True)
@@ -73,73 +47,94 @@ class Unexplained:
 
 
 @dataclass(frozen=True)
+class Judged:
+    """What a run made of a suspicion."""
+
+    id: str
+    rule: str
+    file: str | None
+    line: int | None
+    verdict: str  # "confirmed", "cleared" or "unmeasured"
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     findings: tuple[Finding, ...]
     cleared: tuple[Cleared, ...]
     unexplained: tuple[Unexplained, ...]
+    judged: tuple[Judged, ...]
+    warnings: tuple[str, ...]
+    notes: Mapping[str, Any]  # by rule, for comparing ranks
 
 
-def diagnose(profile: Profile, rules: Sequence[Rule]) -> Diagnosis:
-    """`rules` come in order of precedence: where two claim the same time, the earlier has it."""
+def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding] = ()) -> Diagnosis:
+    """`rules` come in order of precedence: where two claim the same time, the earlier has it.
+
+    `suspects` are their findings in the source, of any confidence.
+    """
     total_ns = max(1, profile.total_ns)
     unclaimed = np.where(profile.slices.phase.isin(NOT_THE_JOBS), 0.0, profile.slices.cost_ns)
     unreported = unclaimed.copy()
     findings: list[Finding] = []
     cleared: list[Cleared] = []
+    judged: list[Judged] = []
+    claims = Claims(profile, rules, suspects)
     for rule in rules:
-        if rule.needs_gpu and not profile.on_gpu:
-            continue
-        seen_ns, twins, excuse = 0.0, Counter[str](), None
-        for claim in sorted(rule.find(profile), key=_position):
+        seen_ns, twins, excuse, own = 0.0, Counter[str](), None, []
+        for claim in sorted(claims.of(rule), key=_position):
             granted = unclaimed[claim.slices] * claim.shares
             unclaimed[claim.slices] -= granted
             cost_ns = float(granted.sum())
             seen_ns, excuse = seen_ns + cost_ns, excuse or claim.excuse
-            if cost_ns >= claim.smallest_share * total_ns:
+            if cost_ns > 0 and cost_ns >= claim.smallest_share * total_ns:
                 unreported[claim.slices] -= granted
-                findings.append(_finding(profile, rule, claim, granted, twins))
-        if not twins and profile.has(*rule.sure_with):
+                own.append(_finding(profile, rule, claim, granted, twins))
+        if not own and claims.can_clear(rule):
             if seen_ns >= SPREAD_SHARE * total_ns:
                 excuse = f"{units.percent(seen_ns / total_ns)}, spread over many lines"
-            cleared.append(Cleared(rule.name, rule.subject, seen_ns / total_ns, excuse))
-    findings.sort(key=lambda finding: -finding.cost_ns)
-    return Diagnosis(tuple(findings), tuple(cleared), _unexplained(profile, unreported))
-
-
-def merge_diagnoses(ranks: Sequence[Diagnosis], wall_ns: int) -> Diagnosis:
-    """One finding for all the ranks that have it. It costs the mean over every rank, so shares add up."""
-    alike: dict[str, list[Finding]] = defaultdict(list)
-    cleared: dict[str, list[Cleared]] = defaultdict(list)
-    rest: Counter[Unexplained] = Counter()
-    for rank in ranks:
-        for finding in rank.findings:
-            alike[finding.id].append(finding)
-        for each in rank.cleared:
-            cleared[each.rule].append(each)
-        rest.update({replace(each, cost_ns=0, share=0.0): each.cost_ns for each in rank.unexplained})
-
-    def mean(values: list[int | None]) -> int | None:
-        return None if None in values else sum(filter(None, values)) // len(values)
-
-    findings = [
-        replace(
-            max(own, key=lambda each: each.cost_ns),
-            ranks=tuple(rank for each in own for rank in each.ranks),
-            count=mean([each.count for each in own]),
-            size_bytes=mean([each.size_bytes for each in own]),
-            cost_ns=(cost_ns := sum(each.cost_ns for each in own) // len(ranks)),
-            share=cost_ns / wall_ns,
-        )
-        for own in alike.values()
-    ]
+            cleared.append(Cleared(rule.name, rule.subject or rule.name, seen_ns / total_ns, excuse))
+        findings += own
+        for suspect in suspects:
+            if suspect.rule == rule.name and (
+                verdict := _verdict(profile, suspect, own, claims.can_clear(rule))
+            ):
+                judged.append(Judged(suspect.id, rule.name, suspect.file, suspect.line, verdict))
+                findings += [replace(suspect, ranks=(profile.recording.rank,))] * (verdict == "unmeasured")
+    notes = claims.notes()
     return Diagnosis(
-        tuple(sorted(findings, key=lambda finding: -finding.cost_ns)),
-        tuple(max(own, key=lambda each: each.share) for own in cleared.values() if len(own) == len(ranks)),
-        tuple(
-            replace(each, cost_ns=ns // len(ranks), share=ns / len(ranks) / wall_ns)
-            for each, ns in rest.most_common(MOST_UNEXPLAINED)
-        ),
+        ranked(findings),
+        tuple(cleared),
+        _unexplained(profile, unreported),
+        tuple(judged),
+        tuple(claims.warnings),
+        notes,
     )
+
+
+def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """The costliest first, and then those that were not measured, the surest first."""
+    return tuple(
+        sorted(findings, key=lambda each: (-(each.cost_ns or 0), -CONFIDENCES.index(each.confidence)))
+    )
+
+
+def _verdict(profile: Profile, suspect: Finding, measured: Sequence[Finding], can_clear: bool) -> str | None:
+    """None for one that is not worth a word: it was unsure to begin with, or is no part of this job."""
+    for each in measured:
+        places = [
+            (each.file, each.line, each.end_line),
+            *((one.file, one.line, one.line) for one in each.related),
+        ]
+        if any(suspect.covers(*place) for place in places):
+            return "confirmed"
+    if suspect.confidence == "low":
+        return None
+    if can_clear:
+        return "cleared"
+    ran = any(
+        suspect.covers(file, line, line) for file, line in profile.recording.stacks.rows("file", "line")
+    )
+    return "unmeasured" if ran else None
 
 
 def _position(claim: Claim) -> tuple[str, int]:
@@ -149,17 +144,15 @@ def _position(claim: Claim) -> tuple[str, int]:
 def _finding(profile: Profile, rule: Rule, claim: Claim, costs: Float64, twins: Counter[str]) -> Finding:
     place, text, message, cost_ns = claim.place, profile.text(claim.place), claim.message, int(costs.sum())
     symbol = profile.symbol(place) if place else None
-    # No line number goes into the id, so that it survives edits above the finding.
-    identity = repr((rule.name, place and place.file, symbol, text.partition("\n")[0].split()))
+    identity = finding_id(rule.name, place.file if place else None, symbol, text, twins)
     if place is None:
         name, inside_ns = next(iter(profile.ranges(profile.slices.event[claim.slices]).totals(costs).items()))
         if name and name not in message and inside_ns > cost_ns / 3:
             symbol = name
             message += f" {units.percent(min(1.0, inside_ns / cost_ns))} of it is inside the range {name}."
-    twins[identity] += 1
     others = (each for each in claim.related if each and not _overlaps(each, place))
     return Finding(
-        id=hashlib.sha256(f"{identity}{twins[identity]}".encode()).hexdigest()[:12],
+        id=identity,
         rule=rule.name,
         file=place.file if place else None,
         line=place.line if place else None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import flopsan
@@ -13,11 +13,11 @@ from flopsan.runtime import store
 from flopsan.runtime.schema import TABLES
 
 
-def trace_key(files: Sequence[Path], source_files: Iterable[Path]) -> str:
-    """Changes with the traces, the checkout, and flopsan itself, whose answers a new release may correct."""
+def stamp(files: Iterable[Path], options: str = "") -> str:
+    """Changes with these files, and with flopsan itself, whose answers a new release may correct."""
     ours = sorted(Path(flopsan.__file__).parent.rglob("*.py"))
-    digest = hashlib.sha256()
-    for path in (*files, *source_files, *ours):
+    digest = hashlib.sha256(os.fsencode(options))
+    for path in (*files, *ours):
         with contextlib.suppress(OSError):
             stat = path.stat()
             digest.update(

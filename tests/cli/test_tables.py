@@ -5,11 +5,11 @@ import io
 import json
 
 import pytest
-from simulator import Simulator
 from synthetic import GEMM
 
 from flopsan import api
 from flopsan.analyzer.views import VIEWS
+from flopsan.rules import Simulator
 
 HOSTILE = "=HYPERLINK(1) [bold]kernel"
 

@@ -1,7 +1,7 @@
 import pytest
 
 from flopsan.analyzer.job_profile import job_profile
-from flopsan.rules.catalogue import RULES
+from flopsan.rules.builtin import RULES
 from flopsan.rules.engine import diagnose
 from flopsan.runtime.recording import Recording
 from flopsan.runtime.schema import Events, Samples, Stacks, Steps

@@ -2,10 +2,10 @@
 
 import pytest
 import synthetic as published
-from simulator import Simulator
 from synthetic import CONVOLUTION, GEMM
 
 from flopsan import api
+from flopsan.rules import Simulator
 
 MB = 1_000_000
 
@@ -24,14 +24,8 @@ def steps(body, count=4, **machine):
     return job
 
 
-def model(job, kernel=GEMM, layers=20, kernel_us=1000, host_us=20):
-    with job.call("nn.Module: Net_0"), job.call("net.py(5): forward"):
-        for _ in range(layers):
-            job.run("aten::linear", kernel, kernel_us, [4096, 4096], [4096, 4096], host=host_us)
-
-
 def test_a_busy_gpu_has_no_findings(findings):
-    assert findings(steps(model)) == ()
+    assert findings(steps(Simulator.model)) == ()
 
 
 def test_the_published_weight_round_trip_is_first(findings):
@@ -54,7 +48,7 @@ def test_weights_that_were_trained_in_between_make_no_round_trip(findings):
         sizes = [size * MB for size in (1, 2, 4, 6) * 5]
         for size in sizes:
             job.copy("HtoD", size, 10)
-        model(job)
+        job.model()
         with job.backward("AddmmBackward0"):
             job.run("aten::mm", GEMM, 1000)
         for size in sizes:
@@ -67,7 +61,7 @@ def test_frames_that_go_up_and_come_back_are_not_weights(findings):
     def video(job):
         for _ in range(16):
             job.copy("HtoD", 6 * MB, 10)
-        model(job)
+        job.model()
         for _ in range(16):
             job.copy("DtoH", 6 * MB, 10)
 
@@ -81,7 +75,7 @@ def read_loss(job):
 
 def test_a_sync_costs_the_idle_time_after_it_and_not_the_wait(findings):
     def step(job):
-        model(job)
+        job.model()
         read_loss(job)
         for _ in range(40):
             job.run("aten::add", "vectorized_elementwise_kernel", 5, host=100)
@@ -92,18 +86,18 @@ def test_a_sync_costs_the_idle_time_after_it_and_not_the_wait(findings):
 
 
 def test_a_sync_after_which_the_queue_fills_at_once_is_no_finding(findings):
-    assert findings(steps(lambda job: (model(job), read_loss(job)))) == ()
+    assert findings(steps(lambda job: (job.model(), read_loss(job)))) == ()
 
 
 def test_tiny_kernels_are_launch_bound(findings):
-    (found,) = findings(steps(lambda job: model(job, layers=200, kernel_us=4)))
+    (found,) = findings(steps(lambda job: job.model(layers=200, kernel_us=4)))
     assert (found.rule, found.file) == ("launch-bound", "net.py") and found.share > 0.7
 
 
 @pytest.mark.parametrize(("hidden", "rules"), [(False, ["exposed-communication"]), (True, [])])
 def test_a_collective_costs_what_no_kernel_hides(findings, hidden, rules):
     def step(job):
-        model(job)
+        job.model()
         with job.op("c10d::allreduce_"):
             job.kernel("ncclDevKernel_AllReduce_Sum_f32_RING_LL", 10_000, stream=20 if hidden else 7)
         job.sync()
@@ -127,7 +121,7 @@ def test_attention_on_the_math_path_is_told_why(findings):
 
 @pytest.mark.parametrize(("gpu", "tf32"), [("NVIDIA A100-SXM4-40GB", True), ("Tesla V100-SXM2-16GB", False)])
 def test_float32_products_get_the_advice_that_fits_the_gpu(findings, gpu, tf32):
-    (found,) = findings(steps(lambda job: model(job, "ampere_sgemm_128x64_tn"), gpu=gpu))
+    (found,) = findings(steps(lambda job: job.model("ampere_sgemm_128x64_tn"), gpu=gpu))
     assert found.rule == "slow-precision" and ("TF32" in found.message) == tf32
 
 
@@ -160,7 +154,7 @@ def test_emptying_the_cache_costs_the_allocations_that_follow(findings):
     def step(job):
         with job.op("aten::empty"):
             job.runtime("cudaMalloc", 10_000)
-        model(job)
+        job.model()
         job.sync()
         with job.call("train.py(40): tidy"), job.call("torch/cuda/memory.py(200): empty_cache"):
             job.runtime("cudaFree", 10_000)
@@ -182,7 +176,7 @@ def test_emptying_the_cache_costs_the_allocations_that_follow(findings):
 )
 def test_an_optimizer_that_makes_many_passes(findings, ops, rules):
     def step(job):
-        model(job)
+        job.model()
         with job.range("Optimizer.step#AdamW.step"):
             for op in ops:
                 job.run(f"aten::{op}", "multi_tensor_apply_kernel", 2000)
@@ -200,7 +194,7 @@ def test_only_compilation_after_the_first_is_a_finding(findings, compiling, rule
             with job.range("_compile.compile_inner (dynamo_timed)"):
                 job.host(2_000_000)
         with job.op(f"Torch-Compiled Region: 0/{sum(each <= number for each in compiling) - 1}"):
-            model(job)
+            job.model()
         job.sync()
 
     assert [each.rule for each in findings(steps(step, count=6))] == rules

@@ -3,7 +3,7 @@
 import pytest
 
 from flopsan.analyzer.job_profile import job_profile
-from flopsan.rules.catalogue import RULES
+from flopsan.rules.builtin import RULES
 from flopsan.runtime import store
 from flopsan.runtime.capture import capture
 from flopsan.runtime.job import resolve_job

@@ -2,9 +2,9 @@ import gzip
 import json
 
 import pytest
-from simulator import Simulator
 
 from flopsan import api
+from flopsan.rules import Simulator
 
 
 @pytest.mark.parametrize("name", ["v100_resnet50_workers0", "v100_resnet50_workers4"])

@@ -1,0 +1,81 @@
+"""Diagnoses a run with its source's help: the run confirms or clears what the source suggests."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from flopsan.agent.packs import Catalogue
+from flopsan.agent.settings import Choice, torch_version
+from flopsan.analyzer.profile import Profile
+from flopsan.rules.engine import Diagnosis, diagnose
+from flopsan.rules.finding import Finding
+from flopsan.rules.suppressions import Suppressions
+
+ACCELERATOR = re.compile(r"cuda|\bmps\b|\bxpu\b|[Aa]ccelerat|[Ff]abric|Trainer")
+
+
+@dataclass(frozen=True)
+class Judge:
+    choice: Choice
+    catalogue: Catalogue
+
+    def identity(self) -> str:
+        """Differs wherever the same run could get other findings."""
+        choice = self.choice
+        flags = (choice.select, choice.ignore, [*self.catalogue.origins], self.catalogue.warnings)
+        return repr((flags, choice.at(choice.root).settings))
+
+    def diagnose(self, profile: Profile) -> Diagnosis:
+        suspects, warnings = self._suspects(profile)
+        diagnosis = diagnose(profile, self.catalogue.rules, suspects)
+        return replace(diagnosis, warnings=(*self.catalogue.warnings, *warnings, *diagnosis.warnings))
+
+    def _suspects(self, profile: Profile) -> tuple[list[Finding], list[str]]:
+        if not profile.sources:
+            return [], []
+        from flopsan.agent.check import warnings_of
+        from flopsan.agent.suspects import Project
+
+        recording, root, hot_lines = profile.recording, self.choice.root, defaultdict[str, set[int]](set)
+        if recording.signal is not None:
+            for stack in set(profile.slices.stack.tolist()):
+                for place in filter(None, map(profile.place, profile.chain(stack))):
+                    hot_lines[place.file].update(range(place.line, place.end_line + 1))
+        version = recording.machine.get("torch") or self.choice.at(root).settings.torch_version
+        files = sorted(each for each in {*profile.sources, *recording.files} if each.endswith(".py"))
+        project = Project(root, self.catalogue, torch_version(version, root), hot_lines=hot_lines)
+        results = project.check(files, parallel=profile.live)
+        # What only a GPU would suffer from is no concern of a job that never asks for one.
+        wants_gpu = profile.on_gpu or any(
+            ACCELERATOR.search("\n".join(each.lines)) for each in profile.sources.values()
+        )
+        rules = {rule.name for rule in self.catalogue.rules if wants_gpu or not rule.needs_gpu}
+        suspects = [each for result in results.values() for each in result.findings if each.rule in rules]
+        read = {file: result for file, result in results.items() if not result.skipped}
+        return suspects, list(warnings_of(read, self.choice))
+
+    def chosen(self, diagnosis: Diagnosis) -> Diagnosis:
+        """Less what the flags, the settings and the source's comments leave out."""
+        wants = self.choice.wants
+        return replace(
+            diagnosis,
+            findings=tuple(
+                each for each in diagnosis.findings if wants(each.rule, each.file) and not self._hidden(each)
+            ),
+            cleared=tuple(each for each in diagnosis.cleared if wants(each.rule)),
+            judged=tuple(each for each in diagnosis.judged if wants(each.rule, each.file)),
+        )
+
+    def _hidden(self, finding: Finding) -> bool:
+        if finding.file and finding.source:
+            with contextlib.suppress(OSError):
+                source = (
+                    (self.choice.root / finding.file)
+                    .read_text(encoding="latin-1")
+                    .removeprefix("\xef\xbb\xbf")
+                )
+                return Suppressions(source).hide(finding.rule, finding.line or 0, finding.end_line or 0)
+        return False

@@ -1,0 +1,149 @@
+"""Which rules apply to which files: `flopsan.toml`, `[tool.flopsan]` and the flags that override them."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from flopsan.errors import FlopsanError, nearest
+from flopsan.rules.rule import CONFIDENCES
+from flopsan.runtime.toml_file import convert, read_text, read_toml
+
+ALL = "ALL"
+NEWEST_TORCH = (2, 13)  # where none is installed
+
+
+class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
+    """docs/check.md describes each key."""
+
+    select: list[str] = msgspec.field(default_factory=lambda: [ALL])
+    extend_select: list[str] = []
+    ignore: list[str] = []
+    per_file_ignores: dict[str, list[str]] = {}
+    confidence: Literal["low", "medium", "high"] = "medium"
+    exclude: list[str] = []
+    extend_exclude: list[str] = []
+    respect_gitignore: bool = True
+    baseline: str | None = None
+    packs: list[str] = []
+    torch_version: str | None = None
+
+
+@dataclass(frozen=True)
+class Found:
+    """Settings, and the file that holds them. Their paths are relative to its folder."""
+
+    settings: Settings
+    path: Path
+
+    def matches(self, pattern: str, path: Path) -> bool:
+        """A pattern fits a path, any folder on the way to it, or with no slash, the name of either."""
+        folder, pattern = self.path.parent, pattern.removeprefix("./").rstrip("/")
+        parts = path.relative_to(folder).parts if path.is_relative_to(folder) else path.parts[-1:]
+        ways = ["/".join(parts[:end]) for end in range(1, len(parts) + 1)]
+        patterns = (pattern, pattern.replace("**/", ""))
+        return any(fnmatchcase(each, one) for each in (*ways, *parts) for one in patterns)
+
+
+@dataclass
+class Choice:
+    """The flags, over the settings that are nearest to each file."""
+
+    root: Path
+    select: Sequence[str] = ()
+    extend_select: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    confidence: str | None = None
+    _found: dict[Path, Found] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.select, self.extend_select, self.ignore = map(
+            listed, (self.select, self.extend_select, self.ignore)
+        )
+        if self.confidence not in (None, *CONFIDENCES):
+            raise FlopsanError(
+                f"There is no confidence {self.confidence}: choose from {', '.join(CONFIDENCES)}."
+            )
+
+    def at(self, folder: Path) -> Found:
+        if folder not in self._found:
+            found = _read(folder)
+            if found is None and folder != self.root:
+                found = self.at(folder.parent if folder.is_relative_to(self.root) else self.root)
+            self._found[folder] = found or Found(Settings(), folder / "flopsan.toml")
+        return self._found[folder]
+
+    def check_names(self, rules: Collection[str], settings_too: bool = True) -> None:
+        sources = {"": [*self.select, *self.extend_select, *self.ignore]}
+        for found in self._found.values() if settings_too else ():
+            each = found.settings
+            ignored = (name for names in each.per_file_ignores.values() for name in names)
+            sources[f"{found.path}: "] = [*each.select, *each.extend_select, *each.ignore, *ignored]
+        for where, names in sources.items():
+            for name in names:
+                if not any(_fits(rule, [name]) for rule in rules):
+                    hint = nearest(name, rules) or " `flopsan rules` lists them."
+                    raise FlopsanError(f"{where}There is no rule {name}.{hint}")
+
+    def wants(self, rule: str, file: str | None = None) -> bool:
+        path = self.root / (file or "_")
+        found = self.at(path.parent)
+        settings = found.settings
+        for pattern, names in settings.per_file_ignores.items() if file else ():
+            if _fits(rule, names) and found.matches(pattern.removeprefix("!"), path) != pattern.startswith(
+                "!"
+            ):
+                return False
+        chosen = _chosen(rule, [*settings.select, *settings.extend_select], settings.ignore, False)
+        return _chosen(rule, [*self.select, *self.extend_select], self.ignore, chosen and not self.select)
+
+    def is_sure(self, confidence: str, file: str) -> bool:
+        least = self.confidence or self.at((self.root / file).parent).settings.confidence
+        return CONFIDENCES.index(confidence) >= CONFIDENCES.index(least)
+
+
+def listed(names: Sequence[str]) -> list[str]:
+    """Each may be several, with commas between."""
+    return re.findall(r"[^\s,]+", names if isinstance(names, str) else ",".join(names))
+
+
+def _fits(rule: str, patterns: Sequence[str]) -> bool:
+    return any(each == ALL or fnmatchcase(rule, each) for each in patterns)
+
+
+def _chosen(rule: str, select: Sequence[str], ignore: Sequence[str], otherwise: bool) -> bool:
+    """A rule's own name outweighs a pattern, and between equals, ignoring wins."""
+    if rule in select or rule in ignore:
+        return rule not in ignore
+    return not _fits(rule, ignore) and (otherwise or _fits(rule, select))
+
+
+def _read(folder: Path) -> Found | None:
+    if (path := folder / "flopsan.toml").is_file():
+        return Found(convert(read_toml(path), Settings, str(path)), path)
+    # Another tool's broken pyproject.toml is not our business.
+    if (path := folder / "pyproject.toml").is_file() and re.search(r"tool\.flopsan", read_text(path)):
+        tools = read_toml(path).get("tool")
+        if isinstance(tools, dict) and "flopsan" in tools:
+            return Found(convert(tools["flopsan"], Settings, f"{path}, [tool.flopsan]"), path)
+    return None
+
+
+def torch_version(given: str | None, root: Path) -> tuple[int, int]:
+    """The one that is given, or that of the project's environment, or of this one."""
+    if given is None:
+        own = sorted(root.glob("*venv/lib/python*/site-packages/torch-[0-9]*.dist-info"))
+        try:
+            given = own[0].name[len("torch-") :] if own else importlib.metadata.version("torch")
+        except importlib.metadata.PackageNotFoundError:
+            return NEWEST_TORCH
+    if not (found := re.match(r"(\d{1,3})\.(\d{1,3})", given)):
+        raise FlopsanError(f"{given} is no version of torch. Write it as 2.4.")
+    return int(found[1]), int(found[2])

@@ -1,0 +1,433 @@
+"""Works out what is known of each expression's value."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from flopsan.analyzer.static import library
+from flopsan.analyzer.static.facts import Binding, Facts, Loop, Scope, Site
+from flopsan.analyzer.static.guards import Guard, sides
+from flopsan.analyzer.static.hints import by_name, dotted, last_name
+from flopsan.analyzer.static.summary import CallSite, LoopSite
+from flopsan.analyzer.static.values import (
+    DATA,
+    ELEMENT,
+    FIXED,
+    MOST_ITEMS,
+    NONE,
+    NUMBER,
+    REST,
+    TENSOR,
+    TEXT,
+    UNKNOWN,
+    Value,
+    list_of,
+    merge,
+    pruned,
+    tuple_of,
+)
+
+LONGEST_PATH = 5  # in steps
+LONGEST_CONSTANT = 60
+BUILTINS = {name: Value("reference", f"builtins.{name}", varies=FIXED) for name in dir(builtins)}
+# These run their first argument.
+RUNNERS = ("checkpoint", "_gradient_checkpointing_func")
+# These return their arguments, wrapped for the job's devices.
+PREPARERS = ("prepare", "setup", "setup_module", "setup_dataloaders", "prepare_model")
+_OF_CONTAINERS = frozenset(name for kind in (list, dict, str, set) for name in dir(kind)) - {"update"}
+
+
+class Evaluator:
+    site: Site
+
+    def __init__(self, module: str, answers: Mapping[str, Value] | None, on_host: bool) -> None:
+        """With no `answers` this is a first reading."""
+        self.module, self.answers, self.on_host = module, answers, on_host
+        self.facts = Facts()
+        self.questions: dict[str, None] = {}
+        self.has_star_import = False
+        self._package = module.partition(".")[0]
+        self._readers: dict[type, Callable[[Any], Value]] = {
+            getattr(ast, name[1:]): getattr(self, name) for name in dir(Evaluator) if name[1:2].isupper()
+        }
+
+    @property
+    def scope(self) -> Scope:
+        return self.site.scope
+
+    def value(self, node: ast.expr) -> Value:
+        kind, facts = type(node), self.facts
+        facts.sites[node] = self.site
+        found = facts.values[node] = self._readers.get(kind, self._other)(node)
+        if kind is not ast.Constant:
+            facts.by_type[kind].append(node)
+            self.site.scope.nodes.append(node)
+        return found
+
+    def inside(self, frame: Loop | Guard, node: ast.expr) -> Value:
+        site = self.site
+        self.site = Site(site.scope, site.statement, (*site.around, frame), site.no_grad)
+        found, self.site = self.value(node), site
+        return found
+
+    def ask(self, path: str, guess: Value) -> Value:
+        """What the project says of a path, or else the guess."""
+        if path.count("|") > LONGEST_PATH:
+            return replace(guess, path="")
+        if self.answers is None:
+            self.questions[path] = None
+        elif (answer := self.answers.get(path)) is not None:
+            return replace(answer, path=path, varies=min(answer.varies, guess.varies))
+        return replace(guess, path=path)
+
+    def reference(self, name: str) -> Value:
+        """Something that is imported or defined under a qualified name."""
+        guess, package = Value("reference", name, varies=FIXED), name.partition(".")[0]
+        if package not in library.LIBRARIES:
+            return self.ask(name, guess)
+        return replace(guess, path=name) if package == self._package else guess
+
+    def assign(self, target: ast.expr, value: Value, origin: ast.AST | None) -> None:
+        raise NotImplementedError
+
+    def note_loop(self, node: Loop, over: Value) -> None:
+        if self.answers is None:
+            self.scope.summary.loops.append(LoopSite(node.lineno, pruned(over, 0), self.site.frames))
+
+    def _other(self, node: ast.expr) -> Value:
+        values = [self.value(each) for each in ast.iter_child_nodes(node) if isinstance(each, ast.expr)]
+        if isinstance(node, (ast.Yield, ast.YieldFrom)) and values:
+            self.scope.summary.returns.append(
+                list_of(values[0]) if isinstance(node, ast.Yield) else values[0]
+            )
+        return Value(varies=max((each.varies for each in values), default=FIXED))
+
+    def _Constant(self, node: ast.Constant) -> Value:
+        constant = node.value
+        if isinstance(constant, str):
+            fits = len(constant) <= LONGEST_CONSTANT and constant.isascii()
+            return Value("text", constant=constant if fits else None, varies=FIXED)
+        if isinstance(constant, (int, float)):
+            return Value("number", constant=constant if abs(constant) < 2**63 else None, varies=FIXED)
+        return NONE
+
+    def _JoinedStr(self, node: ast.JoinedStr) -> Value:
+        self._other(node)
+        return TEXT
+
+    def _Name(self, node: ast.Name) -> Value:
+        if (binding := self.site.scope.find(node.id)) is not None:
+            self.facts.origins[node] = binding.origins
+            return binding.value
+        if node.id in BUILTINS:
+            return BUILTINS[node.id]
+        guess = by_name(node.id) or UNKNOWN
+        return self.ask(f"{self.module}.{node.id}", guess) if self.has_star_import else guess
+
+    def _Attribute(self, node: ast.Attribute) -> Value:
+        base, name = self.value(node.value), node.attr
+        if base.kind == "reference" and "|" not in base.path:
+            return self.reference(f"{base.path or base.name}.{name}")
+        if (binding := self.scope.names.get(dotted(node))) is not None:
+            self.facts.origins[node] = binding.origins
+            return binding.value
+        if (found := library.attribute(base, name)) is not None:
+            return found
+        if name in library.TENSOR_ONLY and base.kind == "unknown" and isinstance(node.value, ast.Name):
+            base = self._learn_tensor(node.value, base)
+        if base.kind in ("tensor", "array", "list", "dict", "text", "number"):
+            return Value(varies=base.varies)
+        guess = by_name(name) or UNKNOWN
+        if base.kind == "object" or base.kind == "module" or base.varies == FIXED:
+            # What hangs from `self` or from a configuration is taken to stay as it is, unless it is seen to
+            # change.
+            own = isinstance(node.value, ast.Name) and node.value.id == "self"
+            guess = replace(guess, varies=FIXED) if own or base.varies == FIXED else guess
+        elif base.role == "batch" or base.grad:
+            guess = replace(guess, role=base.role, grad=base.grad)
+        if base.name and base.kind != "reference":
+            guess = replace(guess, name=f"{base.name}.{name}") if guess.kind == "unknown" else guess
+        if not base.path:
+            return guess
+        found = self.ask(f"{base.path}|.{name}", guess)
+        answer = self.answers and self.answers.get(found.path)
+        return replace(found, varies=answer.varies) if answer else found
+
+    def _learn_tensor(self, node: ast.Name, value: Value) -> Value:
+        self.facts.values[node] = value = replace(value, kind="tensor")
+        if (binding := self.scope.names.get(node.id)) is not None:
+            self.scope.bind(node.id, Binding(value, binding.origins))
+            self.scope.summary.takes_tensors |= any(isinstance(each, ast.arg) for each in binding.origins)
+        return value
+
+    def _Subscript(self, node: ast.Subscript) -> Value:
+        base, index = self.value(node.value), self.value(node.slice)
+        varies = max(base.varies, index.varies)
+        if base.kind in ("tensor", "array"):
+            return replace(base, varies=varies, path="")
+        has_axes = isinstance(node.slice, ast.Tuple) and any(
+            type(each) is ast.Slice for each in node.slice.elts
+        )
+        if has_axes and base.kind == "unknown" and not self._has_arrays():
+            return replace(base, kind="tensor", varies=varies, path="")
+        if isinstance(node.slice, ast.Slice):
+            return replace(list_of(base.element), varies=varies) if base.kind == "list" else base
+        items = base.items or {}
+        found = items.get(str(index.constant)) or items.get(ELEMENT)
+        if found is None and base.kind == "list" and items:
+            found = merge(items.values())
+        if found is not None and found.kind != "unknown":
+            return replace(found, varies=max(found.varies, index.varies))
+        guess = (isinstance(index.constant, str) and by_name(index.constant)) or UNKNOWN
+        guess = replace(guess, varies=varies, role=base.role, grad=base.grad, device=base.device)
+        if found is not None and found.path:
+            return replace(guess, path=found.path)
+        step = (
+            f"[{index.constant}]" if str(index.constant).isidentifier() or index.constant in (0, 1) else "[]"
+        )
+        return self.ask(f"{base.path}|{step.replace('None', '')}", guess) if base.path else guess
+
+    def _has_arrays(self) -> bool:
+        return "numpy" in self.facts.imports and not self.scope.name.endswith("forward")
+
+    def arithmetic(self, values: list[Value], operator: ast.AST) -> Value:
+        kinds = {each.kind for each in values}
+        varies = max(each.varies for each in values)
+        logical = isinstance(operator, (ast.BitAnd, ast.BitOr, ast.BitXor, ast.Invert))
+        if "tensor" in kinds or "array" in kinds or isinstance(operator, ast.MatMult):
+            first = next((each for each in values if each.kind in ("tensor", "array")), TENSOR)
+            dtype = "float" if isinstance(operator, ast.Div) else first.dtype if logical else ""
+            dtype = "bool" if isinstance(operator, ast.cmpop) else dtype
+            found = library.combine(sorted(values, key=lambda each: not each.is_tensor))
+            kind = "tensor" if "tensor" in kinds else first.kind
+            role = first.role if first.role != "parameter" else ""
+            device = found.device if kind == "tensor" else "cpu"
+            return Value(kind, "", device, dtype, None, varies, role, found.grad and dtype != "bool")
+        if kinds == {"dict"} and all(each.items is not None for each in values):
+            return Value(
+                "dict", items={key: item for each in values for key, item in (each.items or {}).items()}
+            )
+        if "list" in kinds and not isinstance(operator, ast.cmpop):
+            return Value("list", varies=varies)
+        kind = "text" if "text" in kinds else "number" if kinds == {"number"} else "unknown"
+        return Value(
+            "number" if isinstance(operator, ast.cmpop) and "unknown" not in kinds else kind, varies=varies
+        )
+
+    def _BinOp(self, node: ast.BinOp) -> Value:
+        return self.arithmetic([self.value(node.left), self.value(node.right)], node.op)
+
+    def _UnaryOp(self, node: ast.UnaryOp) -> Value:
+        operand = self.value(node.operand)
+        if isinstance(node.op, ast.Not):
+            negated = None if operand.constant is None else not operand.constant
+            return Value("number", constant=negated, varies=operand.varies)
+        return self.arithmetic([operand], node.op)
+
+    def _Compare(self, node: ast.Compare) -> Value:
+        values = [self.value(each) for each in (node.left, *node.comparators)]
+        if isinstance(node.ops[0], (ast.Is, ast.IsNot, ast.In, ast.NotIn)):
+            return NUMBER
+        if any(each.kind in ("text", "none", "list", "dtype", "device") for each in values):
+            return NUMBER
+        return self.arithmetic(values, node.ops[0])
+
+    def _BoolOp(self, node: ast.BoolOp) -> Value:
+        values = [self.value(node.values[0])]
+        for before, each in zip(node.values, node.values[1:], strict=False):
+            values.append(self.inside(sides(before, (), self.scope.tests)[isinstance(node.op, ast.Or)], each))
+        return merge(values)
+
+    def _IfExp(self, node: ast.IfExp) -> Value:
+        self.value(node.test)
+        guards, values = sides(node.test, (), self.scope.tests), []
+        for guard, side, holds in zip(guards, (node.body, node.orelse), (True, False), strict=True):
+            for _ in self.scope.branch():
+                self.narrow(node.test, holds)
+                values.append(self.inside(guard, side))
+        return merge(values)
+
+    def narrow(self, test: ast.expr, holds: bool) -> None:
+        """Learn from `isinstance(x, Tensor)` what `x` is on one side."""
+        if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            self.narrow(test.operand, not holds)
+        elif isinstance(test, ast.BoolOp) and isinstance(test.op, ast.And) == holds:
+            for each in test.values:
+                self.narrow(each, holds)
+        elif isinstance(test, ast.Call) and test.args and isinstance(name := test.args[0], ast.Name):
+            asks, binding = last_name(test), self.scope.names.get(name.id)
+            if binding is None or asks not in ("isinstance", "is_tensor"):
+                return
+            is_tensor = asks == "is_tensor" or last_name(test.args[-1]).endswith("Tensor")
+            if is_tensor and holds:
+                self.scope.bind(name.id, binding._replace(value=replace(binding.value, kind="tensor")))
+            elif is_tensor != holds and (binding.value.is_tensor or binding.value.kind == "unknown"):
+                self.scope.bind(name.id, binding._replace(value=replace(binding.value, kind="mixed")))
+
+    def _NamedExpr(self, node: ast.NamedExpr) -> Value:
+        self.assign(node.target, found := self.value(node.value), node.value)
+        return found
+
+    def _Starred(self, node: ast.Starred) -> Value:
+        return Value(varies=self.value(node.value).varies)
+
+    def _Tuple(self, node: ast.Tuple | ast.List | ast.Set) -> Value:
+        values = [self.value(each) for each in node.elts]
+        found = tuple_of(values)
+        return replace(found, items=None) if any(type(each) is ast.Starred for each in node.elts) else found
+
+    _List = _Set = _Tuple
+
+    def _Dict(self, node: ast.Dict) -> Value:
+        items: dict[str, Value] = {}
+        for key, each in zip(node.keys, node.values, strict=True):
+            name, value = key and self.value(key).constant, self.value(each)
+            if key is None:
+                items.update(spread(value))
+            else:
+                items[name if isinstance(name, str) else REST] = pruned(value)
+        return Value("dict", items=items if len(items) <= MOST_ITEMS else None)
+
+    def _ListComp(self, node: ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp) -> Value:
+        site, varies = self.site, FIXED
+        for _ in self.scope.branch():
+            for number, generator in enumerate(node.generators):
+                over = self.value(generator.iter)
+                varies = max(varies, over.varies)
+                if number == 0:
+                    self.note_loop(node, over)
+                    self.site = Site(site.scope, site.statement, (*site.around, node), site.no_grad)
+                self.assign(generator.target, over.element, None)
+                for test in generator.ifs:
+                    self.value(test)
+                    self.narrow(test, True)
+            if isinstance(node, ast.DictComp):
+                self.value(node.key)
+            element = self.value(node.value if isinstance(node, ast.DictComp) else node.elt)
+        self.site = site
+        if isinstance(node, ast.DictComp):
+            return Value("dict", role=element.role, items={ELEMENT: pruned(element), REST: UNKNOWN})
+        return list_of(element)
+
+    _SetComp = _GeneratorExp = _DictComp = _ListComp
+
+    def _Lambda(self, node: ast.Lambda) -> Value:
+        for _ in self.scope.branch():
+            for argument in node.args.args:
+                self.scope.bind(argument.arg, Binding(by_name(argument.arg) or UNKNOWN, ()))
+            self.inside(Guard("option", None), node.body)
+        return Value("reference", varies=FIXED)
+
+    def _Call(self, node: ast.Call) -> Value:
+        callee, args = self.value(node.func), [self.value(each) for each in node.args]
+        keywords: dict[str, Value] = {}
+        for keyword in node.keywords:
+            value = self.value(keyword.value)
+            keywords.update({keyword.arg: value} if keyword.arg else spread(value))
+        if keywords:
+            self.facts.arguments[node] = keywords
+        name, found = last_name(node.func), None
+        base = self.facts.values[node.func.value] if isinstance(node.func, ast.Attribute) else None
+        if base is not None and base.kind != "reference":
+            self._note_method(node, name, base, args, keywords)
+            found = library.method_result(base, name, args, keywords, self._has_arrays())
+            if name in PREPARERS and args and base.kind != "module":
+                found = tuple_of(args) if len(args) > 1 else args[0]
+        elif callee.kind == "reference":
+            found = library.function_result(callee.name, args, keywords, self.on_host)
+            if callee.name == "torch.autograd.backward":
+                self.scope.summary.backwards.append(self.site.frames)
+            elif callee.name == "builtins.super" and self.scope.owner:
+                return Value("object", varies=FIXED, path=f"{self.module}.{self.scope.owner}|^")
+            elif callee.name == "builtins.getattr" and len(args) > 1 and isinstance(args[1].constant, str):
+                guess = by_name(args[1].constant) or Value(varies=args[0].varies)
+                return self.ask(f"{args[0].path}|.{args[1].constant}", guess) if args[0].path else guess
+        if name in RUNNERS and args:
+            callee, args, keywords, found = args[0], args[1:], {}, None
+        if found is not None and not (callee.kind == "reference" and callee.path):
+            return found
+        self._note_call(node, name, callee, args, keywords)
+        return found or self._result(name, callee, args, keywords)
+
+    def _result(self, name: str, callee: Value, args: list[Value], keywords: dict[str, Value]) -> Value:
+        varies = max((each.varies for each in (*args, *keywords.values())), default=DATA)
+        if name[:1].isupper() and callee.kind == "reference":
+            entries = {key: pruned(each, 0) for key, each in keywords.items()}
+            guess = replace(by_name(name) or Value("object"), name=callee.name, items=entries)
+        elif callee.kind == "module":
+            is_layer = callee.name.startswith("torch.nn.") and not callee.name.endswith(
+                ("RNN", "LSTM", "GRU")
+            )
+            guess = Value("tensor" if is_layer else "unknown", grad=not self.site.no_grad)
+        else:
+            pure = callee.kind == "reference" and "rand" not in name and "time" not in callee.name
+            guess = Value(varies=varies if pure else DATA, grad=any(each.grad for each in args))
+        if not callee.path:
+            return guess
+        found = self.ask(f"{callee.path}|()", guess)
+        if found.items is None and guess.items is not None:
+            found = replace(found, items=guess.items)
+        if found.kind == "tensor" and found.varies != DATA:
+            found = replace(found, varies=max(found.varies, guess.varies))
+        return replace(found, grad=guess.grad) if found.kind in ("tensor", "unknown") else found
+
+    def _note_method(
+        self, node: ast.Call, name: str, base: Value, args: list[Value], keywords: dict[str, Value]
+    ) -> None:
+        summary = self.scope.summary
+        if name in ("backward", "manual_backward"):
+            summary.backwards.append(self.site.frames)
+        elif name == "step" and any(each.kind == "optimizer" for each in (base, *args[:1])):
+            summary.updates.append(self.site.frames)
+        elif base.kind in ("dict", "list") and isinstance(node.func, ast.Attribute):
+            changed = None
+            if name == "append" and args and base.items is not None:
+                changed = list_of(merge([*base.items.values(), args[0]]))
+            elif name in ("extend", "insert"):
+                changed = Value("list")
+            elif name in ("update", "setdefault") and base.items is not None:
+                key = args[0].constant if name == "setdefault" and args else None
+                more = {key: UNKNOWN} if isinstance(key, str) else spread(args[0]) if args else {}
+                changed = replace(base, items={**base.items, **more, **keywords})
+            if changed is not None:
+                self.change(node.func.value, changed)
+        elif name in ("register_buffer", "add_module") and len(args) > 1 and args[0].constant:
+            is_buffer = name == "register_buffer"
+            held = Value("tensor", dtype=args[1].dtype, varies=FIXED, role="buffer") if is_buffer else args[1]
+            self.hold(str(args[0].constant), held)
+
+    def change(self, node: ast.expr, value: Value) -> None:
+        """A container is changed in place."""
+        if (binding := self.scope.find(name := dotted(node))) is not None:
+            self.scope.bind(name, binding._replace(value=value))
+        if name.startswith("self.") and name.count(".") == 1:
+            self.hold(name[5:], value)
+
+    def hold(self, attribute: str, value: Value) -> None:
+        """`self` is given an attribute."""
+        raise NotImplementedError
+
+    def _note_call(
+        self, node: ast.Call, name: str, callee: Value, args: list[Value], keywords: dict[str, Value]
+    ) -> None:
+        if self.answers is not None or (callee.kind == "reference" and not callee.path):
+            return
+        if not callee.path and callee.kind != "module":
+            callee = replace(callee, path=f"?|.{name}")
+        if name in _OF_CONTAINERS and not callee.path.endswith(f"|()|.{name}"):
+            return
+        known = args[: next((at for at, each in enumerate(node.args) if type(each) is ast.Starred), None)]
+        site = self.site
+        site.scope.summary.calls.append(
+            CallSite(node.lineno, pruned(callee, 0), known, keywords, site.frames, site.no_grad)
+        )
+
+
+def spread(value: Value) -> dict[str, Value]:
+    """The entries of `**value`."""
+    return value.items if value.kind == "dict" and value.items is not None else {REST: pruned(value, 0)}

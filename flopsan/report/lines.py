@@ -1,0 +1,50 @@
+"""What the text reports share. All of it is `Text`, so nothing of the user's is taken for markup."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from flopsan.report.plain import plain
+from flopsan.rules.finding import Finding
+
+SHOWN_SOURCE_LINES = 8
+
+
+def line(*parts: str | tuple[str, str], indent: int = 0, wrap: bool = True) -> RenderableType:
+    text = Text.assemble(
+        *(plain(each) if isinstance(each, str) else (plain(each[0]), each[1]) for each in parts)
+    )
+    if not wrap:
+        text.no_wrap, text.overflow = True, "ellipsis"
+    return Padding(text, (0, 0, 0, indent), expand=False) if indent else text
+
+
+def from_here(path: Path) -> str:
+    return shlex.quote(os.path.relpath(path))
+
+
+def warning_lines(warnings: tuple[str, ...]) -> Iterator[RenderableType]:
+    return (line(("Warning: ", "yellow"), warning) for warning in warnings)
+
+
+def finding_body(finding: Finding, root: Path) -> Iterator[RenderableType]:
+    if finding.line:
+        source = textwrap.dedent(finding.source).split("\n") if finding.source else []
+        for number, text in enumerate(source[:SHOWN_SOURCE_LINES], finding.line):
+            yield line((f"{number:>{len(str(finding.end_line))}} | ", "dim"), text, indent=3, wrap=False)
+    yield line(finding.message, indent=3)
+    if finding.related:
+        yield line(
+            ("See also " + ", ".join(f"{each.file}:{each.line}" for each in finding.related), "dim"), indent=3
+        )
+    if finding.rewrite and finding.file:
+        command = f"flopsan fix {from_here(root / finding.file)} --select {finding.rule}"
+        yield line("Preview the fix: ", (command, "bold"), indent=3)

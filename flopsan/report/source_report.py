@@ -1,0 +1,136 @@
+"""What `check` and `rules` print."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import Group, RenderableType
+
+from flopsan.agent.check import Check
+from flopsan.report.lines import finding_body, from_here, line, warning_lines
+from flopsan.rules.examples import Example
+from flopsan.rules.rule import Rule
+from flopsan.runtime.schema import SCHEMA_VERSION
+
+PAGE_HEAD = """# Rules
+
+<!-- Made from the rules' own files by `flopsan rules --format markdown -o docs/rules.md`. -->
+
+[`check`](check.md) applies a rule's source side, and [`analyze`](analyze.md) both. A measured finding is
+reported from 2% of the time, unless its rule says otherwise. Where two rules claim the same time, the one
+higher in this table has it. The examples take `torch`, `nn` and `F` as imported.
+"""
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def check_report(check: Check) -> RenderableType:
+    return Group(*_check_lines(check))
+
+
+def _check_lines(check: Check) -> Iterator[RenderableType]:
+    for finding in sorted(check.findings, key=lambda each: (each.file or "", each.line or 0)):
+        place = f"{os.path.relpath(check.root / (finding.file or ''))}:{finding.line}"
+        yield line(
+            (place, "cyan"),
+            "  ",
+            (finding.rule, "bold"),
+            f"  {finding.symbol}  ",
+            (finding.confidence, "dim"),
+        )
+        yield from finding_body(finding, check.root)
+        yield line()
+    yield from warning_lines(check.warnings)
+    files = _counted(len(check.files), "file")
+    if check.written_baseline:
+        yield line(
+            f"{_counted(check.in_baseline, 'finding')} in {files} went into "
+            f"{from_here(check.written_baseline)}."
+        )
+        return
+    counts = ", ".join(
+        f"{count} {rule}" for rule, count in Counter(each.rule for each in check.findings).most_common()
+    )
+    if check.findings:
+        yield line((f"{_counted(len(check.findings), 'finding')} in {files}", "bold"), f": {counts}.")
+    else:
+        yield line((f"No findings in {files}.", "bold green"))
+    hidden = [
+        *[f"{check.in_baseline:,} in the baseline"] * bool(check.in_baseline),
+        *[f"{check.less_sure:,} less sure (--confidence low)"] * bool(check.less_sure),
+    ]
+    if hidden:
+        yield line((f"Not shown: {', '.join(hidden)}.", "dim"))
+    if check.findings:
+        yield line(("Nothing was run: `flopsan analyze` measures what each costs.", "dim"))
+
+
+def _paragraphs(rule: Rule) -> list[str]:
+    return [" ".join(each.split()) for each in inspect.cleandoc(rule.doc).split("\n\n")]
+
+
+def _sides(rule: Rule) -> str:
+    measures = rule.find or rule.across or rule.saved_share
+    return ", ".join(
+        [*["source"] * bool(rule.check), *["GPU run" if rule.needs_gpu else "run"] * bool(measures)]
+    )
+
+
+def _sources(examples: Sequence[Example]) -> list[str]:
+    return [inspect.cleandoc(f"\n{each}") for each in examples if isinstance(each, str)]
+
+
+def rules_json(rules: Sequence[Rule], origins: Mapping[str, str]) -> dict[str, Any]:
+    described = [
+        {
+            "name": rule.name,
+            "summary": _paragraphs(rule)[0],
+            "doc": "\n\n".join(_paragraphs(rule)),
+            "evidence": _sides(rule).split(", "),
+            "rewrite": rule.rewrite,
+            "pack": origins[rule.name],
+            "invalid": _sources(rule.invalid),
+            "valid": _sources(rule.valid),
+        }
+        for rule in rules
+    ]
+    return {"schema_version": SCHEMA_VERSION, "rules": described}
+
+
+def rules_list(rules: Sequence[Rule]) -> RenderableType:
+    width = max(len(rule.name) for rule in rules)
+    rows = (line((f"{rule.name:{width}}", "bold"), f"  {_paragraphs(rule)[0]}", wrap=False) for rule in rules)
+    return Group(*rows, line(), line(("`flopsan rules NAME` describes one.", "dim")))
+
+
+def rule_report(rule: Rule, origin: str) -> RenderableType:
+    rewrite = f"   rewrite {rule.rewrite}" if rule.rewrite else ""
+    lines = [line((rule.name, "bold"), f"   {origin}   evidence: {_sides(rule)}{rewrite}")]
+    for paragraph in _paragraphs(rule):
+        lines += [line(), line(paragraph)]
+    for title, examples in (("A finding:", rule.invalid), ("No finding:", rule.valid)):
+        for source in _sources(examples)[:1]:
+            lines += [
+                line(),
+                line((title, "bold")),
+                *(line(each, indent=4, wrap=False) for each in source.split("\n")),
+            ]
+    return Group(*lines)
+
+
+def rules_page(rules: Sequence[Rule]) -> bytes:
+    rows = (f"| [`{rule.name}`](#{rule.name}) | {_sides(rule)} | {rule.rewrite or ''} |" for rule in rules)
+    parts = [PAGE_HEAD + "\n| Rule | Evidence | [Rewrite](rewrites.md) |\n|---|---|---|\n" + "\n".join(rows)]
+    for rule in rules:
+        parts += [
+            f"## {rule.name}",
+            *_paragraphs(rule),
+            *(f"```python\n{each}\n```" for each in _sources(rule.invalid)[:1]),
+        ]
+    return ("\n\n".join(parts) + "\n").encode()

@@ -1,0 +1,115 @@
+"""A tensor is made on the host and then moved, as in `torch.arange(n).to(device)`.
+
+In the source: that, in code that runs more than once; and `torch.tensor(values, device=...)` of values that
+never change, in hot code, since that copies too. The copy is from pageable memory, so it also waits for the
+GPU's queue.
+
+In a run on a GPU: the cost is that of the copy and the sync at that statement.
+
+Pass `device=`. A random tensor then comes from the GPU's generator, and so has other values.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from flopsan.rules import (
+    FIXED,
+    Code,
+    Rule,
+    Suspicion,
+    dotted,
+    last_name,
+)
+from flopsan.rules.builtin.transfers import moves
+
+MAKERS = (
+    *("arange", "zeros", "ones", "full", "empty", "eye", "linspace", "logspace", "hann_window"),
+    *("tril_indices", "triu_indices"),
+)
+RANDOM = ("rand", "randn", "randint", "randperm")
+FROM_VALUES = ("tensor", "as_tensor", "Tensor", "FloatTensor", "LongTensor")
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for call, tensor, target in moves(code):
+        heat, value = code.heat(call), code.value(tensor)
+        if target == "cpu" or value.device != "cpu" or heat.level == "once" or heat.in_input:
+            continue
+        makers = _calls_behind(code, tensor)
+        maker = next((each for each in makers if last_name(each) in (*MAKERS, *RANDOM, *FROM_VALUES)), None)
+        if maker is None or code.argument(maker, "device") or code.argument(maker, "generator"):
+            continue
+        name, confidence = last_name(maker), heat.confidence
+        if name in FROM_VALUES or any(last_name(each) == "from_numpy" for each in makers):
+            yield from _constant(code, call, maker)
+            continue
+        if not heat.warm and maker is tensor and code.in_module(call) and code.symbol(call).count("._"):
+            confidence = "medium"  # a module's own helper, and the fix is free
+        if _is_filled_on_host(code, tensor, call):
+            confidence = "low"
+        note = " Its random numbers will differ." * (name in RANDOM)
+        message = (
+            f"{code.quote(maker)} is made on the host and then copied, {heat.when}. Pass device= to it.{note}"
+        )
+        yield Suspicion(call, message, confidence, related=[maker])
+    for call in code.calls("torch.tensor", "torch.as_tensor"):
+        if code.value(call).device == "gpu":
+            yield from _constant(code, call, call)
+
+
+def _calls_behind(code: Code, tensor: ast.expr) -> list[ast.Call]:
+    """torch's calls that a tensor comes from, within its own function."""
+
+    def is_own(node: ast.AST) -> bool:
+        return code.value(node).kind in ("tensor", "list") and code.function(node) is code.function(tensor)
+
+    calls = (each for each in code.trail(tensor, is_own) if isinstance(each, ast.Call) and is_own(each))
+    return [each for each in calls if code.name(each).startswith("torch.")]
+
+
+def _is_filled_on_host(code: Code, tensor: ast.expr, move: ast.Call) -> bool:
+    """Writing its elements one by one on the GPU would be slower still."""
+    function, name = code.function(move), dotted(tensor)
+    return bool(name and function and code.mentions(rf"\b{re.escape(name)}\[.*\] *[-+]?= ", function))
+
+
+def _constant(code: Code, call: ast.Call, maker: ast.Call) -> Iterator[Suspicion]:
+    values, heat = code.argument(maker, "data", 0), code.heat(call)
+    if values and values.varies == FIXED and not values.is_tensor and heat.warm and not heat.in_input:
+        advice = (
+            "Use torch.full, or a Python number." if values.kind == "number" else "Make it once, as a buffer."
+        )
+        message = f"{code.quote(maker)} is uploaded {heat.when}, though its values never change. {advice}"
+        yield Suspicion(call, message, "medium" if heat.hot or code.in_module(call) else "low")
+
+
+RULE = Rule(
+    "built-on-host",
+    "tensors built on the host",
+    check,
+    explains=("host-device-copy", "host-sync"),
+    needs_gpu=True,
+    invalid=[
+        """
+        def forward(self, x):
+            positions = torch.arange(x.shape[1]).unsqueeze(0)
+            x = x + self.embed(positions.to(x.device))  # here
+            return x * torch.tensor([1.0, 2.0], device=x.device)  # here
+        """
+    ],
+    valid=[
+        """
+        def forward(self, x, lengths: list):
+            positions = torch.arange(x.shape[1], device=x.device).to(torch.float16)
+            return positions < torch.tensor(lengths, device=x.device)
+        """,
+        """
+        class Net(nn.Module):
+            def __init__(self, device):
+                self.mask = torch.ones(8, 8).to(device)
+        """,
+    ],
+)

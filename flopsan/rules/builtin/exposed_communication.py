@@ -1,0 +1,207 @@
+"""Collectives run, and no kernel hides them.
+
+In the source: gradient accumulation under DDP with no `no_sync`, or with one that is off by one from the
+optimizer's step; and a metric, a barrier or each parameter reduced at every step.
+
+In a run on a GPU: the collectives' time that no kernel hides.
+
+Run all but the last micro-batch under `no_sync()`, and mind a last, partial window. Reduce metrics together,
+at the log line.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+import numpy as np
+
+from flopsan.rules import (
+    Claim,
+    Code,
+    Profile,
+    Rule,
+    Simulator,
+    Suspicion,
+    Trace,
+    how_often,
+    last_name,
+    units,
+)
+from flopsan.rules.builtin.transfers import each_step
+from flopsan.rules.tables import Ids, common_stack, positions, short, union_ns
+
+DDP_FORWARD = "DistributedDataParallel.forward"
+# Below this a message's time is all latency.
+SMALL_BYTES = 1 << 16
+# No link between GPUs is this slow, so the rest is waiting.
+SLOWEST_BYTES_A_SECOND = 1e9
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices = profile.events, profile.slices
+    own, kernels = positions(slices.state == "collective"), profile.where(events.category == "collective")
+    if not own.size or not kernels.size:
+        return
+    stack, count, size_bytes = common_stack(profile, own), profile.count(kernels), profile.size_bytes(kernels)
+    exposed = min(
+        1.0,
+        slices.duration_ns[own].sum() / max(1, union_ns(events.start_ns[kernels], events.end_ns(kernels))),
+    )
+    name = short(next(iter(events.name[slices.event[own]].totals(slices.cost_ns[own]))))
+    yield Claim(
+        own,
+        profile.place(stack),
+        "Collectives run "
+        f"{how_often(profile, count)}{f' ({each_step(profile, size_bytes)})' if size_bytes else ''}, and no "
+        f"kernel hides {units.percent(exposed)} of their time, most of it in {name}. "
+        f"{_advice(profile, kernels)}",
+        profile.callers(stack),
+        count,
+        size_bytes,
+    )
+
+
+def _advice(profile: Profile, kernels: Ids) -> str:
+    events = profile.events
+    forwards = profile.where(events.name == DDP_FORWARD)
+    reducing = events.parent[kernels[events.phase[kernels] == "backward"]]
+    updates = profile.where(events.name.startswith("Optimizer.step#"))
+    if 0 < 2 * len(updates) <= len(np.unique(np.searchsorted(forwards, reducing))):
+        return "Gradients are reduced for each micro-batch: run all but the last under no_sync()."
+    sized = kernels[events.size_bytes[kernels] > 0]
+    if (
+        sized.size
+        and np.median(events.size_bytes[sized]) < SMALL_BYTES
+        and len(sized) > 4 * len(profile.timed)
+    ):
+        return "Most messages are tiny: gather them into one tensor, and send that."
+    if (
+        sized.size
+        and events.size_bytes[sized].sum() * 1e9 < SLOWEST_BYTES_A_SECOND * events.duration_ns[sized].sum()
+    ):
+        return "They take far longer than their bytes need, so this rank waits for a slower one."
+    return "Overlap them with compute, or send less. If the ranks differ in this, the one with least is late."
+
+
+METRIC = re.compile(r"(^|_)(loss|acc|accuracy|metrics?|correct|stats?|perplexity)(es)?($|_)")
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for call in code.calls("torch.distributed.all_reduce", "torch.distributed.barrier"):
+        heat = code.heat(call)
+        if not heat.hot:
+            continue
+        reduced = call.args[0] if call.args else None
+        loop = next(reversed(code.loops(call)), None)
+        if last_name(call) == "barrier":
+            yield Suspicion(
+                call,
+                f"Every rank waits at a barrier {heat.when}. Collectives need none.",
+                "low" if heat.doubt else "medium",
+            )
+        elif isinstance(loop, ast.For) and code.value(loop.iter).role == "parameter":
+            yield Suspicion(call, "Each tensor is reduced by itself. Flatten them into buckets, as DDP does.")
+        elif METRIC.search(last_name(reduced)) and not code.symbol(call).endswith("forward"):
+            message = (
+                f"{code.quote(reduced or call)} is reduced over the ranks {heat.when}. Sum it locally, and "
+                "reduce it when it is logged."
+            )
+            yield Suspicion(call, message)
+    for call in (
+        code.calls_named("backward") if code.mentions(r"DistributedDataParallel|\bDDP\b|no_sync") else ()
+    ):
+        if code.loops(call) and not code.mentions(r"no_sync|require_backward_grad_sync|\.accumulate\("):
+            loop = code.loops(call)[-1]
+            updates = [each for each in code.inside(loop, ast.Call) if _is_update(code, each)]
+            own_loop = (
+                not updates
+                and len(code.loops(call)) > 1
+                and code.mentions(r"accum|micro", getattr(loop, "iter", loop))
+            )
+            if own_loop or any(_period(code, each) for each in updates):
+                yield Suspicion(
+                    call, "Gradients are reduced for each micro-batch. Run all but the last under no_sync()."
+                )
+    yield from _off_by_one(code)
+
+
+def _is_update(code: Code, call: ast.Call) -> bool:
+    return last_name(call) == "step" and any(
+        code.value(each).kind == "optimizer" for each in (code.receiver(call), *call.args)
+    )
+
+
+def _period(code: Code, node: ast.AST) -> ast.BinOp | None:
+    """The `step % n` of the innermost condition around a node."""
+    tests = (each.test for each in reversed(code.guards(node)) if each.test)
+    found = (each for test in tests for each in code.trail(test) if isinstance(each, ast.BinOp))
+    return next((each for each in found if isinstance(each.op, ast.Mod)), None)
+
+
+def _off_by_one(code: Code) -> Iterator[Suspicion]:
+    if not code.mentions("no_sync"):
+        return
+    periods = [
+        found
+        for call in code.calls_named("step")
+        if _is_update(code, call) and (found := _period(code, call))
+    ]
+    for node in code.nodes(ast.Attribute):
+        skipping = _period(code, node) if node.attr == "no_sync" else None
+        for stepping in periods if skipping else ():
+            assert skipping is not None
+            counters = {ast.unparse(each.left) for each in (skipping, stepping)}
+            # `i % n == n - 1` and `(i + 1) % n == 0` agree.
+            to_zero = all(code.mentions(r"[=!]= *0", code.statement(each)) for each in (skipping, stepping))
+            if to_zero and any({each, f"{each} + 1"} == counters for each in counters):
+                message = (
+                    f"no_sync goes by {code.quote(skipping)}, but the optimizer by {code.quote(stepping)}: "
+                    "gradients are reduced after the wrong micro-batch."
+                )
+                yield Suspicion(node, message, "high", related=[stepping])
+
+
+def _reducing(job: Simulator, stream: int) -> None:
+    job.model()
+    with job.op("c10d::allreduce_"):
+        job.kernel("ncclDevKernel_AllReduce", 10_000, stream)
+    job.sync()
+
+
+RULE = Rule(
+    "exposed-communication",
+    "communication",
+    check,
+    find,
+    needs_gpu=True,
+    sure_with=["collectives"],
+    invalid=[
+        """
+        import torch.distributed as dist
+
+        model = nn.parallel.DistributedDataParallel(net)
+        for step, batch in enumerate(loader):
+            loss = model(batch)
+            loss.backward()  # here
+            dist.all_reduce(loss)  # here
+            if (step + 1) % accumulation == 0:
+                optimizer.step()
+        """,
+        Trace(lambda job: _reducing(job, stream=7)),
+    ],
+    valid=[
+        """
+        from contextlib import nullcontext
+
+        model = nn.parallel.DistributedDataParallel(net)
+        for step, batch in enumerate(loader):
+            with model.no_sync() if (step + 1) % accumulation != 0 else nullcontext():
+                model(batch).backward()
+            if (step + 1) % accumulation == 0:
+                optimizer.step()
+        """,
+        Trace(lambda job: _reducing(job, stream=20)),
+    ],
+)

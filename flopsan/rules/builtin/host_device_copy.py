@@ -1,0 +1,188 @@
+"""Data is copied between host and GPU, and no kernel hides it.
+
+In the source: a batch that is moved without `non_blocking=True`, and a tensor that a module keeps on the host
+and uploads at every call.
+
+In a run on a GPU: each exposed copy, with its bytes, bandwidth and pinning. The cost is the copy, and the
+time that the GPU idles while the host stages it.
+
+Pin the source and pass `non_blocking=True`, from host to device only: an asynchronous download can be read
+too early. A pinned source must not be overwritten before its copy ends.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from flopsan.rules import (
+    FIXED,
+    Claim,
+    Code,
+    Profile,
+    Rule,
+    Simulator,
+    Suspicion,
+    Trace,
+    dotted,
+    how_often,
+    last_name,
+)
+from flopsan.rules.builtin.transfers import bandwidth, copies_of, each_step, host_memory, moves
+from flopsan.rules.tables import NONE, Ids, events_by_statement
+
+DIRECTIONS = {"upload": ("to the GPU", "from"), "download": ("to the host", "into")}
+# The host's part of a copy takes at most this many times the transfer; any more is another wait.
+STAGING = 2.0
+# This many large uploads from one statement in one step is a model's weights, not a batch.
+WEIGHT_TENSORS = 16
+LARGE_BYTES = 1 << 16
+FSDP = r"^FSDP|^FullySharded"
+# Pinning is one line, and a copy is timed by the device, so a large pageable one is told from a small share.
+WORTH_PINNING_BYTES = 1 << 20
+PAGEABLE_SHARE = 0.005
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    for direction, (towards, preposition) in DIRECTIONS.items():
+        for place, own in events_by_statement(profile, copies_of(profile, direction)):
+            exposed, staging = (
+                profile.slices_of(own),
+                profile.slices_of(events.parent[own[events.parent[own] != NONE]]),
+            )
+            staging = staging[profile.slices.state[staging] == "idle"]
+            most_ns = STAGING * float(events.duration_ns[own] @ profile.weights(own))
+            shares = np.repeat(
+                [1.0, min(1.0, most_ns / max(1.0, profile.cost_ns(staging)))], [len(exposed), len(staging)]
+            )
+            count, size_bytes, memory = profile.count(own), profile.size_bytes(own), host_memory(profile, own)
+            message = f"Data is copied {towards} {how_often(profile, count)}"
+            message += f" {preposition} {memory} memory" if memory else ""
+            message += (
+                f", {each_step(profile, size_bytes)} at {bandwidth(profile, own)}" if size_bytes else ""
+            )
+            easy = (
+                memory == "pageable"
+                and direction == "upload"
+                and events.size_bytes[own].max() > WORTH_PINNING_BYTES
+            )
+            yield Claim(
+                np.concatenate([exposed, staging]),
+                place,
+                f"{message}, and no kernel hides it. {_advice(profile, direction, own)}",
+                profile.callers(events.stack[own[0]]),
+                count,
+                size_bytes,
+                shares,
+                smallest_share=PAGEABLE_SHARE if easy else Claim.smallest_share,
+            )
+
+
+def _advice(profile: Profile, direction: str, copies: Ids) -> str:
+    events, pageable = profile.events, host_memory(profile, copies) == "pageable"
+    if direction == "download":
+        return "Keep it on the GPU, or copy less of it" + (", into pinned memory." if pageable else ".")
+    large = copies[events.size_bytes[copies] > LARGE_BYTES]
+    sizes, steps = Counter(events.size_bytes[large].tolist()), len(set(events.step[large].tolist()))
+    many = len(sizes) > 1 and len(large) >= WEIGHT_TENSORS * steps
+    # A copy's launch may be missing from the trace, so any range of FSDP's will do for many large ones.
+    in_fsdp = profile.ranges(copies).matches(FSDP).mean() > 0.5
+    if in_fsdp or (many and len(large) > 2 * len(sizes) and events.name.matches(FSDP).any()):
+        return (
+            "The trace's ranges name FSDP, which offloads its weights to the CPU: turn that off if they fit."
+        )
+    if many and all(each % steps == 0 for each in sizes.values()):
+        return "Many tensors of fixed sizes move, as weights do: keep them on the GPU if they fit."
+    if pageable:
+        return "Pin it, and pass non_blocking=True."
+    return "Copy the next batch on a second stream while this one is computed, or send a narrower type."
+
+
+MOVERS = r"(^|_)(to|move|send)_?(batch_|data_)?(to_)?(device|cuda|gpu)$"
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    blocking: dict[object, list[ast.Call]] = {}
+    for call, tensor, target in moves(code):
+        heat, value = code.heat(call), code.value(tensor)
+        if target == "cpu" or not heat.hot or heat.in_input:
+            continue
+        if (
+            value.role == "batch"
+            and value.device != "gpu"
+            and _blocks(code, call)
+            and _from_loader(code, call)
+        ):
+            blocking.setdefault(code.function(call), []).append(call)
+        elif dotted(tensor).startswith("self.") and (value.device, value.varies) == ("cpu", FIXED):
+            message = (
+                f"{code.quote(tensor)} stays on the host, and is uploaded {heat.when}. Register it as a "
+                "buffer, with persistent=False."
+            )
+            yield Suspicion(call, message, heat.confidence)
+    for call in code.nodes(ast.Call) if code.mentions(r"to_(device|cuda|gpu)\(") else ():
+        moved = call.args and code.value(call.args[0]).role == "batch" and re.search(MOVERS, last_name(call))
+        if moved and _blocks(code, call) and code.heat(call).hot and code.value(call).kind == "unknown":
+            blocking.setdefault(code.function(call), []).append(call)
+    for first, *others in blocking.values():
+        yield Suspicion(
+            first,
+            "The batch is uploaded with a blocking copy, which also waits for the GPU's queue. Give the "
+            "loader pin_memory=True, and pass non_blocking=True.",
+            related=others,
+        )
+
+
+def _blocks(code: Code, call: ast.Call) -> bool:
+    given = code.argument(call, "non_blocking")
+    return given is None or given.constant is False
+
+
+def _from_loader(code: Code, call: ast.Call) -> bool:
+    """A framework has moved the batch that it hands to a hook."""
+    return not code.symbol(call).endswith("_step") or not code.in_module(call)
+
+
+def _uploading(job: Simulator) -> None:
+    job.copy("HtoD", 100_000_000)
+    job.model()
+
+
+RULE = Rule(
+    "host-device-copy",
+    "copies",
+    check,
+    find,
+    needs_gpu=True,
+    sure_with=(),
+    invalid=[
+        """
+        def to_gpu(batch):
+            return {name: each.cuda() for name, each in batch.items()}  # here
+
+        for data in train_loader:
+            model(**to_gpu(data)).loss.backward()
+        """,
+        """
+        class Net(nn.Module):
+            def __init__(self):
+                self.table = torch.linspace(0, 1, 4096)
+
+            def forward(self, x):
+                return x + self.table.to(x.device)  # here
+        """,
+        Trace(_uploading),
+    ],
+    valid=[
+        """
+        for x, y in train_loader:
+            model(x.to(device, non_blocking=True), y.to(torch.int64)).backward()
+        """,
+        Trace(Simulator.model),
+    ],
+)

@@ -1,0 +1,199 @@
+"""Plain Python holds up the step: a walk over the whole model, or any line that is slow with no op in it.
+
+In the source: `deepcopy`, `.train()`, `.modules()`, `state_dict()` or `inspect.signature` in hot code.
+
+In a run: those, and from 5% any slow line of plain Python; on a GPU, only while it idles. The Python between
+one op and the next is the price of eager mode, and is not reported here.
+
+Hoist what does not vary. If `.train()` is hoisted, submodules' modes are no longer reset at each step.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from flopsan.rules import Claim, Code, Place, Profile, Rule, Simulator, Suspicion, Trace, last_name, units
+from flopsan.rules.tables import (
+    HOW,
+    LOST,
+    NONE,
+    Ids,
+    Mask,
+    by_statement,
+    changes,
+    events_by_statement,
+    joined,
+    positions,
+    split,
+)
+
+WALKS = {
+    "copy.deepcopy": "deepcopy copies its argument",
+    **{
+        f"torch.nn.modules.module.{name}": f"{name.removeprefix('named_')}() walks every module"
+        for name in (
+            *("train", "eval", "state_dict", "load_state_dict", "apply", "to", "requires_grad_"),
+            *("modules", "named_modules", "parameters", "named_parameters", "buffers", "named_buffers"),
+        )
+    },
+}
+SMALLEST_SHARE = 0.05  # for a line that is only slow, and may well be needed
+# A statement is plain Python when it spends this long for each op that it runs.
+PYTHON_AN_OP_NS = 300_000
+LONG_GAP_NS = 1_000_000
+IMPORT = re.compile(r"\s*(import|from)\s")
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    slices, events = profile.slices, profile.events
+    if not profile.has("python"):
+        yield from _long_gaps(profile)
+        return
+    lost = positions(slices.state.isin(LOST) & slices.phase.isin(("other", "forward")))
+    with_ops = {place: profile.count(own) for place, own in events_by_statement(profile, profile.ops)}
+    stacks = joined(events.stack[profile.ops]).tolist()
+    computing = {profile.place(each) for stack in stacks for each in profile.chain(stack)}
+    # Tracing slows every call, so in a GPU's trace only a stretch that stands out is believed.
+    believed = None if profile.live or not profile.on_gpu else _in_long_gaps(profile)
+    plain: dict[object, list[Ids]] = defaultdict(list)
+    for own, stack in by_statement(profile, lost):
+        place = profile.place(stack)
+        if place is None or IMPORT.match(profile.text(place)):
+            continue
+        walks = {name: share for name, share in profile.library_calls(own).items() if name in WALKS}
+        if sum(walks.values()) > 0.5 and profile.recording.signal is not None:
+            message = (
+                f"{WALKS[next(iter(walks))]} inside the loop. Do it once outside, or only when it is needed."
+            )
+            yield Claim(own, place, message, profile.callers(stack))
+            continue
+        python = own[(slices.op[own] == NONE) & (events.kind.pick(slices.event[own]) != "runtime")]
+        python = python if believed is None else python[believed[python]]
+        python_ns, whole_ns = profile.cost_ns(python), profile.cost_ns(own)
+        # Time in torch's own Python with no op under it is tensors being freed.
+        leaves = profile.library_calls(own, "leaf")
+        in_torch = whole_ns * sum(share for name, share in leaves.items() if name.startswith("torch."))
+        if (
+            python_ns > max(PYTHON_AN_OP_NS * with_ops.get(place, 0), whole_ns / 2)
+            and in_torch < python_ns / 2
+        ):
+            plain[_scope(profile, place, computing)].append(python)
+    for parts in plain.values():
+        stack = profile.costliest_stack(own := joined(*parts))
+        callee, share = next(iter(profile.library_calls(own).items()), ("", 0.0))
+        inside = f", mostly in {callee}" if callee and share > 0.5 else ""
+        waiting = "The GPU waits while this runs" if profile.on_gpu else "This runs outside torch's ops"
+        advice = "Do it less often or outside the loop" if profile.recording.signal else "Cache its result"
+        yield Claim(
+            own,
+            profile.place(stack),
+            f"{waiting}{inside}. {advice}, or replace it with tensor ops.",
+            profile.callers(stack),
+            confidence="medium",
+            smallest_share=SMALLEST_SHARE,
+        )
+
+
+def _in_long_gaps(profile: Profile) -> Mask:
+    """The slices that lie in a long stretch with no op and no work on the GPU."""
+    slices = profile.slices
+    empty = (slices.op == NONE) & (slices.state == "idle")
+    runs = np.flatnonzero(changes(empty))
+    long = np.add.reduceat(slices.duration_ns, runs) >= LONG_GAP_NS
+    return np.asarray(empty & np.repeat(long, np.diff(runs, append=len(empty))))
+
+
+def _long_gaps(profile: Profile) -> Iterator[Claim]:
+    """A trace with no Python still shows when the host is in no op, and in which range."""
+    slices, events = profile.slices, profile.events
+    if not (profile.on_gpu and profile.has("ops")):
+        return
+    python = positions(_in_long_gaps(profile) & slices.phase.isin(("other", "forward", "optimizer")))
+    python = python[events.kind.pick(slices.event[python]) != "runtime"]
+    ranges = profile.ranges(slices.event[python])
+    for code, own in split(python, ranges.codes):
+        where = f"inside {ranges.values[code]}" if code else "between ops"
+        longest_ns = np.add.reduceat(
+            slices.duration_ns[own], np.flatnonzero(changes(own - np.arange(len(own))))
+        ).max()
+        yield Claim(
+            own,
+            None,
+            f"The GPU waits while the host runs no op {where}, for up to {units.duration(longest_ns)} at a "
+            f"time. Record with {HOW[profile.recording.profiler]['python']} to see which Python that is.",
+            confidence="medium",
+            smallest_share=SMALLEST_SHARE,
+        )
+
+
+def _scope(profile: Profile, place: Place, computing: set[Place | None]) -> object:
+    """The outermost loop around `place` that runs no op, whose statements are one cost; or `place`."""
+    for loop in profile.source(place.file).loops_around(place.line):
+        if not any(each and each.file == place.file and loop.holds(each.line) for each in computing):
+            return place.file, loop
+    return place
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for call in code.calls("copy.deepcopy", "inspect.signature"):
+        heat, copied = code.heat(call), code.value(call.args[0] if call.args else None)
+        if heat.hot and not heat.in_input and copied.kind not in ("tensor", "number", "text"):
+            message = f"{code.quote(call)} runs {heat.when}. Do it once outside"
+            message += ", or make a shallow copy." if last_name(call) == "deepcopy" else "."
+            yield Suspicion(call, message, "low" if copied.kind == "list" or heat.doubt > 1 else "medium")
+    for call in code.calls_named(
+        "train", "eval", "modules", "named_modules", "state_dict", "load_state_dict"
+    ):
+        heat, name = code.heat(call), last_name(call)
+        if not (
+            heat.hot and isinstance(call.func, ast.Attribute) and code.value(call.func.value).kind == "module"
+        ):
+            continue
+        around = code.function(call) if not code.loops(call) else code.loops(call)[-1]
+        # A mode that is switched back and forth is needed, and the state that is saved is another rule's.
+        needed = {"train": r"\.eval\(", "eval": r"\.train\(", "state_dict": r"save|ema|EMA"}.get(name)
+        if not (needed and code.mentions(needed, around)):
+            message = f"{code.quote(call)} walks every module {heat.when}. Do it once, outside."
+            yield Suspicion(call, message, "low" if heat.doubt > 2 else "medium")
+
+
+def _in_python(job: Simulator) -> None:
+    job.model()
+    job.sync()
+    with job.call("metrics.py(7): score"):
+        job.host(10_000)
+
+
+RULE = Rule(
+    "host-overhead",
+    "Python overhead",
+    check,
+    find,
+    sure_with=["python"],
+    invalid=[
+        """
+        from copy import deepcopy
+
+        for batch in loader:
+            model.train()  # here
+            model(batch, deepcopy(config)).backward()  # here
+        """,
+        Trace(_in_python),
+    ],
+    valid=[
+        """
+        import copy
+
+        for epoch in range(10):
+            model.train()
+            for batch in loader:
+                model(batch).backward()
+            best = copy.deepcopy(model.state_dict())
+        """
+    ],
+)

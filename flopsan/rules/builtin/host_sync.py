@@ -1,0 +1,329 @@
+"""The host waits for the GPU, and so loses its lead: afterwards the GPU waits for the host.
+
+In the source: `.item()`, `.tolist()`, `.cpu()`, `if t`, `int(t)`, `max(1, t)`, `x[mask]`, `nonzero`, printing
+a tensor, `synchronize()` and ops that check on the host, in hot code. A tensor that is known to be the host's
+does not count.
+
+In a run on a GPU: the wait itself costs nothing, since the GPU works. The cost is the GPU's idle time from
+then until its queue is full again, and at most the lead that the host gave up.
+
+Sum on the device, detached and in float32, and read at the log line. A NaN check that is delayed lets a bad
+step through, and a mask that becomes `torch.where` can give NaN gradients.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import numpy as np
+
+from flopsan.rules import (
+    Claim,
+    Code,
+    Profile,
+    Rule,
+    Simulator,
+    Suspicion,
+    Trace,
+    how_often,
+    last_name,
+    units,
+)
+from flopsan.rules.builtin.transfers import moves
+from flopsan.rules.tables import (
+    DEVICE_KINDS,
+    NONE,
+    QUEUED_NS,
+    Ids,
+    changes,
+    cover_of,
+    events_by_statement,
+    positions,
+    split,
+)
+
+# A sync returns within this long of the end of the work.
+WAKING_NS = 100_000
+ADVICE = {
+    (
+        "aten::item",
+        "aten::_local_scalar_dense",
+    ): "Keep the value on the GPU, and read it only when it is logged.",
+    ("aten::is_nonzero", "aten::equal"): "Branch with torch.where, or test less often.",
+    ("aten::nonzero", "aten::index", "aten::masked_select", "aten::index_put_", "aten::where"): (
+        "Its result's size depends on the data: keep the shape fixed, and multiply by the mask."
+    ),
+    ("aten::to", "aten::copy_", "aten::_to_copy"): (
+        "A blocking copy waits for the whole queue: make the tensor where it is used, or pass "
+        "non_blocking=True for an upload."
+    ),
+}
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices = profile.events, profile.slices
+    waits = _waits(profile)
+    if not waits.size:
+        return
+    starts, ends = events.start_ns[waits], events.end_ns(waits)
+    work = positions(events.kind.isin(DEVICE_KINDS))
+    busy = cover_of(events, work)
+    # One op may wait twice, as a copy and then a sync do.
+    owners = np.where(events.op[waits] == NONE, waits, events.op[waits])
+    first = changes(owners)
+    lead_ns = np.add.reduceat(busy.held_before(ends) - busy.held_before(starts), np.flatnonzero(first))
+    syncs, starts, ends = owners[first], starts[first], np.maximum.reduceat(ends, np.flatnonzero(first))
+    launched = work[events.parent[work] != NONE]
+    # A sync that finds the GPU idle gives up no lead, so what follows it is still the earlier one's doing.
+    # Nor does the last, which ends the recording.
+    leads = (lead_ns > 0) & (ends < events.start_ns[events.parent[launched]].max(initial=NONE))
+    syncs, starts, ends, lead_ns = (each[leads] for each in (syncs, starts, ends, lead_ns))
+    if not syncs.size:
+        return
+
+    queued = launched[events.start_ns[launched] - events.end_ns(events.parent[launched]) > QUEUED_NS]
+    refills = np.append(np.sort(events.start_ns[events.parent[queued]]), np.iinfo(np.int64).max)
+    idle = positions((slices.state == "idle") & (slices.duration_ns > 0))
+    moments = slices.start_ns[idle]
+    cause = np.searchsorted(starts, moments, "right") - 1
+    # A GPU that seems idle while the host waits for it is doing work that the trace lacks.
+    after = (cause != NONE) & (moments >= ends[cause] - WAKING_NS)
+    after &= moments < refills[np.searchsorted(refills, ends)][cause]
+    idle, cause = idle[after], cause[after]
+    durations = slices.duration_ns[idle]
+    before_ns = np.cumsum(durations) - durations
+    before_ns -= np.maximum.accumulate(np.where(changes(cause), before_ns, 0))
+    shares = np.clip((lead_ns[cause] - before_ns) / durations, 0, 1)
+
+    every = owners[first]
+    for _, by_op in split(every, np.where(events.stack[every] == NONE, events.name.codes[every], NONE)):
+        for place, own in events_by_statement(profile, by_op):
+            ours = np.isin(syncs, own)
+            rows = positions(ours[cause] & (shares > 0))
+            if not rows.size:
+                continue
+            name, count = next(iter(events.name[syncs[ours]].totals(lead_ns[ours]))), profile.count(own)
+            advice = next(
+                (text for names, text in ADVICE.items() if name in names), "Remove it, or do it less often."
+            )
+            yield Claim(
+                idle[rows],
+                place,
+                f"{name} makes the host wait for the GPU {how_often(profile, count)}, "
+                f"{units.duration(lead_ns[ours].sum() / len(own))} each time. The GPU then idles until its "
+                f"queue fills again. {advice}",
+                profile.callers(events.stack[own[0]]),
+                count,
+                shares=shares[rows],
+            )
+
+
+def _waits(profile: Profile) -> Ids:
+    """Syncs, and copies that return only when done, on the threads that feed the GPU."""
+    events = profile.events
+    calls = profile.where(events.category.isin(("sync", "copy")))
+    copies = positions(events.category.isin(("upload", "download")) & (events.parent != NONE))
+    blocking = events.parent[copies[events.end_ns(events.parent[copies]) >= events.start_ns[copies]]]
+    feeding = np.unique(events.thread[events.category == "launch"])
+    waits = (events.category[calls] == "sync") | np.isin(calls, blocking)
+    return calls[waits & np.isin(events.thread[calls], feeding)]
+
+
+KEEP = "Keep the value on the GPU, and read it only when it is logged."
+FIXED_SHAPE = "Keep the shape fixed, and multiply by a mask."
+# Each with the argument that spares the wait, and the advice.
+WAITING_OPS = {
+    **dict.fromkeys(
+        ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"), ("", FIXED_SHAPE)
+    ),
+    **dict.fromkeys(("equal", "allclose"), ("", "Compare less often, or keep the answer as a tensor.")),
+    "bincount": ("", "Count with scatter_add_ into a tensor of known size."),
+    "repeat_interleave": ("output_size", "Pass output_size."),
+    "one_hot": ("num_classes", "Pass num_classes."),
+}
+CHECKED_ON_HOST = {"inv": "inv_ex", "inverse": "inv_ex", "cholesky": "cholesky_ex", "solve": "solve_ex"}
+AS_NUMBER = tuple(f"builtins.{name}" for name in ("int", "float", "bool", "max", "min", "range", "round"))
+TIMING = r"\btime\b|perf_counter|elapsed|[Tt]imer|benchmark|profil"
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    if not code.imports("torch") and not code.mentions(r"\.backward\(|training_step"):
+        return
+    for node, tensor, advice in (*_reads(code), *_tests(code), *_sized_by_data(code)):
+        heat = code.heat(node)
+        if heat.level in ("once", "rare") or heat.in_input or code.value(tensor).device == "cpu":
+            continue
+        confidence = heat.confidence
+        if not heat.warm and _element_by_element(code, node, tensor):
+            confidence = "medium" if code.value(tensor).device == "gpu" else "low"
+        elif not code.value(tensor).is_tensor and confidence == "high":
+            confidence = "medium"
+        if _element_by_element(code, node, tensor):
+            advice = "It does so for each element: call tolist() once, before the loop."
+        yield Suspicion(
+            node, f"{code.quote(node)} makes the host wait for the GPU {heat.when}. {advice}", confidence
+        )
+    for call in code.calls("torch.*.synchronize"):
+        heat = code.heat(call)
+        if heat.hot and not code.mentions(TIMING, code.function(call)):
+            message = (
+                f"{code.quote(call)} drains the GPU's queue {heat.when}. Remove it, or wait on an event."
+            )
+            yield Suspicion(call, message, heat.confidence)
+
+
+Wait = tuple[ast.expr, ast.expr, str]  # what waits, the tensor that it waits for, and the advice
+
+
+def _reads(code: Code) -> Iterator[Wait]:
+    for call in code.calls_named("item", "tolist"):
+        if (tensor := code.receiver(call)) is not None and not call.args:
+            kind = code.value(tensor).kind
+            may_be = kind == "unknown" and last_name(call) == "item" and not _may_be_array(code, tensor)
+            if kind == "tensor" or may_be:
+                yield call, tensor, KEEP
+    for call, tensor, target in moves(code):
+        is_tensor = (
+            code.value(tensor).kind in ("tensor", "unknown") and code.value(tensor).role != "parameter"
+        )
+        if target == "cpu" and is_tensor and code.argument(call, "non_blocking") is None:
+            yield call, tensor, "Collect the tensors on the GPU, and copy them together."
+    for call in code.calls(*AS_NUMBER):
+        compares = last_name(call) in ("max", "min")
+        for argument in call.args:
+            if code.value(argument).is_tensor and _is_computed(code, argument):
+                yield (
+                    call,
+                    argument,
+                    "Use torch.clamp, or the tensor's own max and min." if compares else KEEP,
+                )
+    printed = [each for call in code.calls("builtins.print") for each in call.args]
+    for node in (*printed, *(each.value for each in code.nodes(ast.FormattedValue))):
+        if code.value(node).is_tensor and code.heat(node).hot and _is_computed(code, node):
+            yield node, node, "Formatting a tensor reads it: log it less often."
+
+
+def _may_be_array(code: Code, node: ast.expr) -> bool:
+    return any(code.value(each).kind == "array" for each in code.trail(node))
+
+
+def _is_computed(code: Code, node: ast.expr) -> bool:
+    """As opposed to an argument that is only named like a tensor."""
+    return not isinstance(node, (ast.Name, ast.Attribute)) or any(
+        isinstance(each, (ast.Call, ast.BinOp, ast.Compare, ast.AugAssign, ast.Subscript))
+        for each in code.origins(node)
+    )
+
+
+def _tests(code: Code) -> Iterator[Wait]:
+    tests = [each.test for each in code.nodes(ast.If, ast.While, ast.IfExp, ast.Assert)]  # type: ignore[attr-defined]
+    for test in tests:
+        if isinstance(test, ast.BoolOp):
+            tests += test.values
+        elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            tests.append(test.operand)
+        elif code.value(test).is_tensor and _is_computed(code, test):
+            statement = code.statement(test)
+            raises = isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Raise)
+            if raises or isinstance(statement, ast.Assert):
+                yield test, test, "Check with torch._assert_async, or only while debugging."
+            else:
+                yield test, test, "Python branches on it: use torch.where, or test less often."
+
+
+def _sized_by_data(code: Code) -> Iterator[Wait]:
+    for call in code.calls_named(*WAITING_OPS, "where", *CHECKED_ON_HOST):
+        name, tensor, qualified = last_name(call), code.receiver(call), code.name(call)
+        is_torch = qualified.startswith("torch.")
+        if tensor is None or not (is_torch or code.value(tensor).is_tensor):
+            continue
+        spared_by, advice = WAITING_OPS.get(name, ("", FIXED_SHAPE))
+        if name in CHECKED_ON_HOST:
+            yield call, tensor, f"It checks for errors there: torch.linalg.{CHECKED_ON_HOST[name]} does not."
+        elif name == "repeat_interleave":
+            repeats = code.argument(call, "repeats", int(is_torch)) or code.value(tensor)
+            if repeats.is_tensor and code.argument(call, spared_by) is None:
+                yield call, tensor, advice
+        elif name == "one_hot":
+            if code.argument(call, spared_by, 1) is None:
+                yield call, tensor, advice
+        elif name != "where" or (is_torch and len(call.args) + len(call.keywords) == 1):
+            yield call, tensor, advice
+    for node in code.nodes(ast.Subscript):
+        indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
+        for index in indices:
+            mask = code.value(index)
+            compares = (
+                isinstance(index, ast.Compare) and mask.kind == "unknown" and code.value(node.value).is_tensor
+            )
+            if (compares or (mask.is_tensor and mask.dtype == "bool")) and code.value(
+                node.value
+            ).kind != "array":
+                yield node, index, f"The mask decides the result's size. {FIXED_SHAPE}"
+
+
+def _element_by_element(code: Code, node: ast.expr, tensor: ast.expr) -> bool:
+    """`t[i].item()`, in a loop over `i` that is not the job's own."""
+    loop = next(reversed(code.loops(node)), None)
+    if not isinstance(loop, ast.For) or code.loop_kind(loop) or not isinstance(tensor, ast.Subscript):
+        return False
+    names = {each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)}
+    return last_name(node) in ("item", "int", "float") and any(
+        each.id in names for each in code.inside(tensor.slice, ast.Name)
+    )
+
+
+def _reading_the_loss(job: Simulator, tail: int = 40) -> None:
+    job.model()
+    job.copy("DtoH", 4, memory="Pinned", op="aten::item")
+    for _ in range(tail):
+        job.run("aten::add", "elementwise_kernel", 5, host=100)
+
+
+RULE = Rule(
+    "host-sync",
+    "syncs",
+    check,
+    find,
+    needs_gpu=True,
+    invalid=[
+        """
+        for batch in loader:
+            loss = model(batch).mean()
+            loss.backward()
+            total += loss.item()  # here
+            if torch.isnan(loss):  # here
+                break
+        """,
+        """
+        def forward(self, x, counts: torch.Tensor):
+            kept = x[x > 0]  # here
+            rows = x.repeat_interleave(counts, dim=0)  # here
+            return kept.sum() / max(1, (x != 0).sum())  # here
+        """,
+        Trace(_reading_the_loss, steps=10),
+    ],
+    valid=[
+        """
+        for step, batch in enumerate(loader):
+            loss = model(batch).mean()
+            loss.backward()
+            if step % 50 == 0:
+                print(loss.item())
+            if args.debug:
+                print(loss)
+        """,
+        """
+        def forward(self, x):
+            skip = torch.rand(1).item() < 0.1  # a tensor on the host
+            return x if skip or x.shape[0] > 4 else x.repeat_interleave(2, dim=0)
+        """,
+        """
+        class Labels(torch.utils.data.Dataset):
+            def __getitem__(self, index):
+                return self.labels[index].item()
+        """,
+        Trace(lambda job: _reading_the_loss(job, tail=0)),
+    ],
+)

@@ -1,0 +1,66 @@
+"""An in-place SiLU, Mish or Hardswish needs its input for the backward pass, so autograd clones it first.
+That saves no memory.
+
+In the source: one of them with `inplace=True`. An in-place ReLU needs only its output, and does not clone.
+
+In a run: those clones.
+
+Leave out `inplace=True`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from flopsan.rules import (
+    Claim,
+    Code,
+    Profile,
+    Rule,
+    Simulator,
+    Suspicion,
+    Trace,
+    claims_at,
+)
+
+CLONING = {"SiLU": "silu", "Mish": "mish", "Hardswish": "hardswish"}
+ADVICE = "Leave out inplace=True: it saves no memory there."
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for module, function in CLONING.items():
+        for position, name in enumerate((f"torch.nn.{module}", f"torch.nn.functional.{function}")):
+            for call in code.calls(name):
+                inplace = code.argument(call, "inplace", position)
+                is_made = code.value(call.func).kind == "reference"
+                if is_made and inplace and inplace.constant is True and not code.heat(call).no_grad:
+                    yield Suspicion(call, f"In training, an in-place {module} clones its input. {ADVICE}")
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    clones = profile.where(events.name == "aten::clone")
+    clones = clones[
+        events.name.pick(events.parent[clones]).isin(f"aten::{name}_" for name in CLONING.values())
+    ]
+    yield from claims_at(
+        profile, clones, f"An in-place activation clones its input for the backward pass. {ADVICE}"
+    )
+
+
+def _activating(job: Simulator, clones: bool) -> None:
+    with job.op("aten::silu_"):
+        if clones:
+            job.run("aten::clone", "elementwise_kernel", 2000)
+        job.kernel("elementwise_kernel", 2000)
+    job.sync()
+
+
+RULE = Rule(
+    "inplace-clone",
+    "in-place activations",
+    check,
+    find,
+    invalid=["act = nn.SiLU(inplace=True)", Trace(lambda job: _activating(job, clones=True))],
+    valid=["act = nn.ReLU(inplace=True)", Trace(lambda job: _activating(job, clones=False))],
+)

@@ -1,0 +1,243 @@
+"""The step waits for a DataLoader, or for preprocessing in the loop.
+
+In the source: a DataLoader with no workers, or whose workers are started anew each epoch, also through dicts;
+and files that are decoded inside the loop.
+
+In a run, from 5%: the wait, and on a GPU only while it idles.
+
+Set `num_workers`, `persistent_workers` and `pin_memory`. Workers change the random augmentation, and
+persistence changes the order from the second epoch on. With no spare cores, workers are slower.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from flopsan.rules import (
+    Claim,
+    Code,
+    Profile,
+    Rule,
+    Simulator,
+    Suspicion,
+    Trace,
+    Value,
+    dotted,
+    last_name,
+    units,
+)
+from flopsan.rules.tables import (
+    LOADER,
+    LOST,
+    NONE,
+    Ids,
+    Setting,
+    joined,
+    main_thread,
+    positions,
+    split,
+    totals,
+)
+
+# Every job spends something on its input.
+SMALLEST_SHARE = 0.05
+# Outside a DataLoader, input is told by the libraries that it uses or by its function's name.
+INPUT_LIBRARIES = (
+    *(
+        "PIL.",
+        "cv2.",
+        "imageio.",
+        "skimage.",
+        "albumentations.",
+        "torchvision.transforms.",
+        "torchvision.io.",
+    ),
+    *("librosa.", "soundfile.", "torchaudio.", "decord.", "av.", "h5py.", "datasets.", "webdataset."),
+    *("tokenizers.", "tiktoken.", "sentencepiece.", "transformers.tokenization_", "transformers.image_"),
+    *("transformers.processing_", "transformers.feature_extraction_"),
+)
+INPUT_FUNCTION = re.compile(
+    r"__getitem__|preprocess|augment|collate|tokeni[sz]e|featuri[sz]e"
+    r"|(get|next|make|load|fetch|read|sample|build|prepare)_\w*(batch|data|sample|image|example)"
+    r"|(^|\.)(iter_)?batches$|(loader|dataset|stream)\.__(iter|next)__",
+    re.IGNORECASE,
+)
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    yield from _loaders(profile)
+    yield from _preprocessing(profile)
+
+
+def _loaders(profile: Profile) -> Iterator[Claim]:
+    slices = profile.slices
+    loading = positions((slices.phase == "loader") & slices.state.isin(LOST))
+    readers = {stack: setting for setting in profile.settings("loader") for stack in setting.used_at}
+    by_reader: dict[int, list[Ids]] = defaultdict(list)
+    for stack, own in split(loading, slices.stack[loading]):
+        by_reader[next((each for each in profile.chain(stack) if each in readers), NONE)].append(own)
+    for reader, parts in by_reader.items():
+        own = joined(*parts)
+        inner = own[slices.stack[own] != reader]
+        stack = (
+            profile.costliest_stack(inner) if profile.cost_ns(inner) > profile.cost_ns(own) / 2 else reader
+        )
+        setting = readers.get(reader)
+        related = [
+            profile.place(reader),
+            profile.place(setting.stack) if setting else None,
+            *profile.callers(stack),
+        ]
+        advice = _advice(profile, setting)
+        message = (
+            f"The step waits for the DataLoader{_library(profile, own)}. {_hidden(profile, own)}{advice}"
+        )
+        yield Claim(own, profile.place(stack), message, related, smallest_share=SMALLEST_SHARE)
+
+
+def _hidden(profile: Profile, own: Ids) -> str:
+    """A trace's own range for the loader is longer than the cost, and a reader will ask why."""
+    events = profile.events
+    loading = profile.forest.tops(profile.where(events.name.startswith(LOADER)))
+    loading = loading[events.thread[loading] == main_thread(events)]
+    whole_ns, steps = float(events.duration_ns[loading].sum()), len(profile.timed)
+    everywhere_ns = profile.cost_ns((profile.slices.phase == "loader") & (profile.slices.state == "idle"))
+    if profile.live or not 0 < 1.05 * everywhere_ns < whole_ns or profile.cost_ns(own) < 0.95 * everywhere_ns:
+        return ""
+    each = " a step" if profile.recording.signal else ""
+    whole, hidden = (units.duration(ns / steps) for ns in (whole_ns, whole_ns - everywhere_ns))
+    return f"It takes {whole}{each}, and the GPU's work hides {hidden} of that. "
+
+
+def _advice(profile: Profile, loader: Setting | None) -> str:
+    cores = profile.recording.machine.get("cores")
+    in_process = f"{LOADER}#_SingleProcess"
+    if not loader.facts["workers"] if loader else profile.events.name.startswith(in_process).any():
+        return "It has no workers: make a sample cheaper, or set num_workers if there are spare cores."
+    if loader is None:
+        return "Make a sample cheaper, or give it more workers."
+    if cores and loader.facts["workers"] >= cores:
+        return f"Its workers share {cores} cores with the job: make a sample cheaper, or try fewer workers."
+    persist = "" if loader.facts["persistent"] else ", and keep them between epochs with persistent_workers"
+    return f"With num_workers={loader.facts['workers']} it lags: make a sample cheaper, or add more{persist}."
+
+
+def _preprocessing(profile: Profile) -> Iterator[Claim]:
+    slices, samples = profile.slices, profile.samples
+    outside = positions((slices.phase == "other") & slices.state.isin(LOST))
+    in_library = samples.callee.startswith(*INPUT_LIBRARIES) | samples.leaf.startswith(*INPUT_LIBRARIES)
+    library_ns = totals(samples.stack, samples.duration_ns * in_library)
+    sampled_ns = totals(samples.stack, samples.duration_ns)
+    # A function that also runs the model is the step itself, whatever it is called.
+    computing = joined(slices.stack[slices.phase.isin(("forward", "backward"))])
+    steppers = {_function(profile, each) for stack in computing.tolist() for each in profile.chain(stack)}
+    groups: dict[object, list[Ids]] = defaultdict(list)
+    for stack, own in split(outside, slices.stack[outside]):
+        functions = [_function(profile, each) for each in profile.chain(stack)]
+        named = [each for each in functions if INPUT_FUNCTION.search(each[1]) and each not in steppers]
+        if named:
+            groups[named[-1]].append(own)
+        elif library_ns.get(stack, 0) > sampled_ns.get(stack, 0) / 2:
+            groups[profile.place(stack)].append(own)
+    for parts in groups.values():
+        stack = profile.costliest_stack(own := joined(*parts))
+        message = (
+            f"The step waits while its input is prepared{_library(profile, own)}. Do this once beforehand, "
+            "or in a DataLoader's workers."
+        )
+        yield Claim(own, profile.place(stack), message, profile.callers(stack), smallest_share=SMALLEST_SHARE)
+
+
+def _function(profile: Profile, stack: int) -> tuple[str, str]:
+    place = profile.place(stack)
+    return (place.file, profile.symbol(place)) if place else ("", "")
+
+
+def _library(profile: Profile, slices: Ids) -> str:
+    packages: Counter[str] = Counter()
+    for name, share in profile.library_calls(slices, "leaf").items():
+        packages[name.partition(".")[0]] += round(100 * share)
+    known = (*INPUT_LIBRARIES, "scipy.", "numpy.", "pandas.")
+    mostly = [name for name, percent in packages.items() if percent > 50 and f"{name}.".startswith(known)]
+    return f", mostly in {mostly[0]}" if mostly else ""
+
+
+DECODERS = ("PIL.Image.open", "cv2.imread", "librosa.load", "torchaudio.load", "soundfile.read", "numpy.load")
+RESTARTED = "The loader's workers are started anew for each pass over it. Pass persistent_workers=True."
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for call in code.calls("torch.utils.data.*DataLoader"):
+        workers, dataset = code.argument(call, "num_workers", 5), code.argument(call, "dataset", 0) or Value()
+        statement = code.statement(call)
+        names = (
+            f"{code.symbol(call)} {dotted(statement.targets[0]) if isinstance(statement, ast.Assign) else ''}"
+        )
+        once = bool(re.search(r"test|predict|calib|infer|precompute", names))
+        if workers is None or workers.constant == 0:
+            # Rows of a tensor or of a list cost nothing to fetch.
+            cheap = dataset.kind in ("list", "tensor") or re.search(
+                r"(Tensor|Random\w*)Dataset", dataset.name
+            )
+            message = (
+                "This loader has no workers, so the step waits for every batch. Set num_workers if there "
+                "are spare cores."
+            )
+            if not cheap:
+                yield Suspicion(call, message, "low" if once else "medium")
+        elif code.argument(call, "persistent_workers") is None and not code.mentions(
+            "Iterable|streaming=True", call
+        ):
+            yield Suspicion(call, RESTARTED, "low" if once else "medium")
+    if code.mentions("[\"']pin_memory[\"']") and not code.mentions("persistent_workers|DataLoader\\("):
+        # A loader's arguments, gathered here for a call elsewhere.
+        for node in code.nodes(ast.Assign):
+            if isinstance(node.targets[0], ast.Subscript) and last_name(node.targets[0]) == "num_workers":
+                yield Suspicion(node, RESTARTED)
+    for call in code.calls(*DECODERS):
+        heat = code.heat(call)
+        if heat.hot and not heat.in_input and not heat.doubt:
+            message = (
+                f"{code.quote(call)} reads and decodes a file {heat.when}. Do it in a DataLoader's workers."
+            )
+            yield Suspicion(call, message)
+
+
+def _loading(job: Simulator, duration: float) -> None:
+    with job.range(f"{LOADER}#_SingleProcessDataLoaderIter.__next__"):
+        job.host(duration)
+    job.model()
+    job.sync()
+
+
+RULE = Rule(
+    "input-bound",
+    "data loading",
+    check,
+    find,
+    invalid=[
+        """
+        from torch.utils.data import DataLoader
+
+        def loader_of(dataset, **more):
+            return DataLoader(dataset, batch_size=64, **more)  # here
+
+        loader = loader_of(photos, num_workers=8)
+        """,
+        Trace(lambda job: _loading(job, 10_000)),
+    ],
+    valid=[
+        """
+        from torch.utils.data import DataLoader, TensorDataset
+
+        options = {"num_workers": 8}
+        options["persistent_workers"] = True
+        loader = DataLoader(photos, **options)
+        rows = DataLoader(TensorDataset(x, y))
+        """,
+        Trace(lambda job: _loading(job, 100)),
+    ],
+)

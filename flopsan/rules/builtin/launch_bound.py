@@ -1,0 +1,122 @@
+"""The kernels are so short that the GPU finishes each before the host has launched the next.
+
+In the source: a recurrence that is written as a Python loop over time. Only a run can tell its size, so it is
+not shown by default.
+
+In a run on a GPU, from 5%: the gaps of under a millisecond in which the GPU waits for a launch.
+
+Compile the hot module in place, with `module.compile()`, so that checkpoint keys gain no prefix. Or use CUDA
+graphs, or a larger batch.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+
+from flopsan.rules import (
+    SHAPES,
+    Claim,
+    Code,
+    Profile,
+    Rule,
+    Simulator,
+    Suspicion,
+    Trace,
+    how_often,
+    units,
+)
+from flopsan.rules.tables import MOST, NONE, Ids, changes, common_stack, positions
+
+# Dispatching an op takes tens of microseconds, and a module's Python a few hundred. More is other work.
+LONGEST_GAP_NS = 1_000_000
+FEWEST_GAPS = 10
+FEWEST_OPS = 4  # in a loop's body
+# Every eager job has some such gaps, and the profiler widens them.
+SMALLEST_SHARE = 0.05
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices = profile.events, profile.slices
+    idle = (slices.state == "idle") & (slices.duration_ns > 0)
+    runs = np.flatnonzero(changes(idle))
+    lengths = np.diff(runs, append=len(idle))
+    gaps = idle[runs[:-1]]
+    firsts, following = runs[:-1][gaps], slices.event[runs[1:][gaps]]
+    launches = events.parent[following]
+    # Between kernels that were already queued the GPU pauses too, but not for the host.
+    late = (launches != NONE) & (events.end_ns(launches) > slices.start_ns[firsts])
+    starved = late & (events.start_ns[following] - slices.start_ns[firsts] < LONGEST_GAP_NS)
+    if starved.sum() < FEWEST_GAPS:
+        return
+    chosen = np.zeros(len(runs), bool)
+    chosen[np.flatnonzero(gaps)[starved]] = True
+    own = positions(np.repeat(chosen, lengths))
+    work = following[starved]
+    stack, count = common_stack(profile, own), profile.count(work)
+    module = _module(profile, own)
+    advice = (
+        'Replay them with CUDA graphs (mode="reduce-overhead")'
+        if profile.has("compiled")
+        else f"Fuse them with torch.compile{f' on {module}' if module else ''}, replay them with CUDA graphs"
+    )
+    inflated = (
+        " Tracing Python slows the host, so the gain is less."
+        if not profile.live and profile.has("python")
+        else ""
+    )
+    yield Claim(
+        own,
+        profile.place(stack),
+        f"The GPU waits for the next launch {how_often(profile, count)}: "
+        f"{units.duration(profile.cost_ns(own) / max(1, count))} each time, for kernels of "
+        f"{units.duration(float(np.median(events.duration_ns[work])))}. {advice}, or use a larger "
+        f"batch.{inflated}",
+        profile.callers(stack),
+        count,
+        smallest_share=SMALLEST_SHARE,
+    )
+
+
+def _module(profile: Profile, own: Ids) -> str:
+    """The innermost module that holds most of these slices."""
+    costs: Counter[str] = Counter()
+    for name, cost_ns in profile.slices.module[own].totals(profile.slices.cost_ns[own]).items():
+        while name:
+            costs[name] += int(cost_ns)
+            name = name.rpartition(".")[0]
+    enough = [name for name, cost_ns in costs.items() if cost_ns >= MOST * profile.cost_ns(own)]
+    return max(enough, key=len, default="")
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for loop in code.nodes(ast.For) if not code.mentions(r"torch\.(compile|jit\.script)|CUDAGraph") else ():
+        over = code.value(loop.iter)
+        if (
+            over.name == "builtins.range"
+            and over.varies == SHAPES
+            and code.in_module(loop)
+            and code.heat(loop).hot
+        ):
+            ops = sum(code.value(each).is_tensor for each in code.inside(loop, ast.Call, ast.BinOp))
+            if ops >= FEWEST_OPS:
+                advice = "torch.compile" if code.torch >= (2, 0) else "torch.jit.script"
+                message = (
+                    f"Each turn of this loop launches about {ops} small kernels. Fuse its body with {advice}."
+                )
+                yield Suspicion(loop, message, "low")
+
+
+RULE = Rule(
+    "launch-bound",
+    "launches",
+    check,
+    find,
+    needs_gpu=True,
+    sure_with=(),
+    invalid=[Trace(lambda job: job.model(layers=200, kernel_us=4))],
+    valid=[Trace(Simulator.model)],
+)

@@ -1,0 +1,248 @@
+"""Attention is spelt out, so the whole matrix of scores is stored and passed over several times.
+
+In the source: a product, a softmax and a product, by `@`, `matmul`, `bmm`, `baddbmm` or `einsum`, also across
+a file's methods. Where the file has a fused path too, this is its fallback, and is not shown by default.
+
+In a run: all that touches the scores, less the products' arithmetic, which a fused kernel must do as well.
+The CPU has no fused attention with dropout, so there such attention is no finding.
+
+Use `F.scaled_dot_product_attention`. Its dropout stays on in eval, `is_causal` with one query sees only the
+first key, and it returns no weights.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from math import prod
+
+import numpy as np
+
+from flopsan.rules import (
+    Claim,
+    Code,
+    Place,
+    Profile,
+    Rule,
+    Suspicion,
+    how_often,
+    last_name,
+)
+from flopsan.rules.tables import NONE, Float64, Ids, flat_shapes, joined, positions, spanning
+
+PRODUCTS = {"aten::bmm": slice(0, 2), "aten::baddbmm": slice(1, 3)}  # and where their factors are
+SOFTMAXES = ("aten::_softmax",)
+FUSED = ("aten::scaled_dot_product_attention", "aten::_native_multi_head_attention", "aten::_transformer_")
+NO_KERNEL = "it is spelt out, but the CPU has no fused kernel with dropout; a GPU has"
+# How many other products may come between: a relative position bias is one or two.
+REACH = 4
+# The products also write and read the scores. That costs about this many times the softmax's own
+# passes over them, and never more than this share of the products.
+PRODUCT_TRAFFIC = 0.8
+MOST_TRAFFIC = 0.5
+# Against that, a fused kernel computes the scores again for the backward pass: a seventh product.
+RECOMPUTED = 1 / 6
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    by_place: dict[Place | None, list[tuple[int, int, int]]] = defaultdict(list)
+    for first, softmax, last in _patterns(profile):
+        by_place[profile.place(events.stack[softmax])].append((first, softmax, last))
+    for place, patterns in by_place.items():
+        ops = joined(*(_on_scores(profile, *pattern) for pattern in patterns))
+        if not profile.on_gpu and (events.name[profile.under(ops)] == "aten::bernoulli_").any():
+            yield Claim(ops[:0], place, "", excuse=NO_KERNEL)
+            continue
+        first, softmax, last = max(patterns, key=lambda each: prod(flat_shapes(events.shapes[each[1]])[0]))
+        ends = [profile.place(events.stack[each]) for each in (first, last)]
+        # With no source there is only the function, and that is where the softmax is.
+        spelt_here = "softmax" in profile.text(place).lower() or ends[0] != ends[1] or not profile.text(place)
+        softmaxes = np.array([pattern[1] for pattern in patterns], np.int32)
+        count = profile.count(softmaxes)
+        if spelt_here:
+            advice = "F.scaled_dot_product_attention does it in one kernel."
+        else:
+            advice = (
+                f"It is in a library ({events.module[softmax] or 'no module'}): ask that for its fused "
+                "path, with "
+                'attn_implementation="sdpa" or need_weights=False.'
+            )
+        slices, shares = _saving(profile, ops, softmaxes, spelt_here and profile.live)
+        yield Claim(
+            slices,
+            spanning(profile, ends, place),
+            f"Attention stores its {flat_shapes(events.shapes[softmax])[0]} scores and passes over them op "
+            f"by op, {how_often(profile, count)}. {advice}",
+            [*ends, *profile.callers(events.stack[softmax])],
+            count,
+            shares=shares,
+            rewrite="sdpa" if spelt_here else None,
+        )
+
+
+def _saving(profile: Profile, ops: Ids, softmaxes: Ids, whole_lines: bool) -> tuple[Ids, Float64]:
+    events = profile.events
+    slices = profile.slices_of(ops, backward=True)
+    if whole_lines:  # what is left at these statements is freeing the scores
+        for place in filter(None, {profile.place(stack) for stack in events.stack[ops].tolist()}):
+            rest = profile.slices_at(place)
+            slices = joined(slices, rest[profile.slices.op[rest] == NONE])
+    products = profile.forest.nearest(profile.slices.event[slices], events.name.isin(PRODUCTS)) != NONE
+    softmax_ns = profile.cost_ns(profile.slices_of(softmaxes, backward=True))
+    traffic = PRODUCT_TRAFFIC * softmax_ns / max(1.0, profile.cost_ns(slices[products]))
+    return slices, np.where(products, np.clip(traffic - RECOMPUTED, 0.0, MOST_TRAFFIC), 1.0)
+
+
+def _patterns(profile: Profile) -> Iterator[tuple[int, int, int]]:
+    """The ids of each product, softmax and product that pass one matrix of scores along."""
+    events = profile.events
+    ids = profile.where(events.name.isin((*PRODUCTS, *SOFTMAXES)) & (events.forward_op == NONE))
+    ids = ids[profile.forest.nearest(ids, events.name.startswith(*FUSED)) == NONE]
+    rows = [
+        (number, name in PRODUCTS, step, scalars, factors)
+        for number, (name, step, scalars, shapes) in zip(
+            ids.tolist(), events.take(ids).rows("name", "step", "scalars", "shapes"), strict=True
+        )
+        if (factors := flat_shapes(shapes)[PRODUCTS.get(name, slice(0, 1))])
+        and (name not in PRODUCTS or [len(each) for each in factors] == [3, 3])
+    ]
+    for position, (softmax, is_product, step, scalars, factors) in enumerate(rows):
+        if is_product:
+            continue
+        scores, keys = prod(factors[0]), _key_lengths(factors[0], scalars)
+        before, after = (
+            [
+                (row[0], row[4][0], row[4][1])
+                for row in itertools.takewhile(lambda row: row[1], near)
+                if row[2] == step
+            ]
+            for near in (
+                rows[max(0, position - REACH) : position][::-1],
+                rows[position + 1 : position + 1 + REACH],
+            )
+        )
+        # The first product lays the keys out along one side, and the second sums over them.
+        makers = [n for n, a, b in before if prod(a[:-1]) * b[-1] == scores and keys & {a[-2], b[-1]}]
+        users = [n for n, a, b in after if scores in (prod(a), prod(b)) and a[-1] in keys]
+        if makers and users:
+            yield makers[0], softmax, users[0]
+
+
+def _key_lengths(shape: list[int], scalars: str) -> set[int]:
+    """The length of the axis that a softmax runs over; of every axis, if the trace does not say which."""
+    try:
+        return {shape[int(json.loads(scalars)[1])]}
+    except (ValueError, LookupError, TypeError):
+        return set(shape)
+
+
+def _on_scores(profile: Profile, first: int, softmax: int, last: int) -> Ids:
+    """The ops from the first product to the last that take or make the scores."""
+    events = profile.events
+    scores = prod(flat_shapes(events.shapes[softmax])[0])
+    ends = events.op[[first, last]]
+    if ends[0] == ends[1]:  # all inside one custom op
+        between, ends = first + positions(events.op[first : last + 1] == ends[0]), np.array([first, last])
+    else:
+        between = profile.ops[profile.ops.searchsorted(ends[0]) : profile.ops.searchsorted(ends[1])]
+    takes = [scores in map(prod, flat_shapes(shapes)) for shapes in events.shapes[between].tolist()]
+    return np.append(between[np.array(takes, bool)], ends).astype(np.int32)
+
+
+SPELLINGS = ("matmul", "bmm", "baddbmm", "einsum")
+# What a fused kernel can do to the scores on their way, or what changes only their type or layout.
+ON_THE_WAY = re.compile(
+    r"to|type(_as)?|float|half|view|reshape|contiguous|transpose|permute|flatten|unflatten|rearrange|(un)?squeeze"
+    r"|masked_fill_?|where|mul_?|div_?|add_?|\w*drop\w*|Dropout|cast|max|clone"
+)
+HAS_FUSED_PATH = (
+    r"scaled_dot_product_attention|ATTENTION_FUNCTIONS|memory_efficient_attention|flash_attn_\w*func\("
+)
+SDPA_FROM = (2, 0)
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    if not code.mentions("[Ss]oftmax"):
+        return
+
+    def passes(node: ast.AST) -> bool:
+        if isinstance(node, ast.Call):
+            return bool(ON_THE_WAY.fullmatch(_op(code, node)) or code.origins(node))
+        return not _is_product(code, node) and not isinstance(node, ast.Attribute)
+
+    def before(node: ast.AST, wanted: Callable[[Code, ast.AST], bool]) -> ast.AST | None:
+        inputs = [node.left, node.right] if isinstance(node, ast.BinOp) else []
+        if isinstance(node, ast.Call):
+            inputs = [each for each in (code.receiver(node), *node.args) if each]
+        found = (each for start in inputs for each in code.trail(start, passes) if wanted(code, each))
+        return next(found, None)
+
+    for last in (*code.calls_named(*SPELLINGS), *code.nodes(ast.BinOp)):
+        softmax = before(last, _is_softmax) if _is_product(code, last) else None
+        first = softmax and before(softmax, _is_product)
+        if not (softmax and first) or code.heat(softmax).level == "once":
+            continue
+        fallback = code.mentions(HAS_FUSED_PATH) or re.search(
+            r"eager|ref(erence)?$|naive|math", code.symbol(softmax)
+        )
+        advice = "F.scaled_dot_product_attention does it in one kernel"
+        yield Suspicion(
+            first,
+            f"Attention stores its whole matrix of scores, and passes over it op by op. {advice}"
+            f"{'.' if code.torch >= SDPA_FROM else ', from torch 2.0 on.'}",
+            "low" if fallback or code.heat(softmax).level == "rare" else "medium",
+            last=last,
+            related=[softmax],
+        )
+
+
+def _op(code: Code, call: ast.Call) -> str:
+    """A module goes by its class."""
+    return code.name(call).rpartition(".")[2] if code.name(call).startswith("torch.") else last_name(call)
+
+
+def _is_product(code: Code, node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return _op(code, node) in SPELLINGS and not code.name(node).startswith(("numpy", "jax", "tensorflow"))
+    return isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult) and code.imports("torch")
+
+
+def _is_softmax(code: Code, node: ast.AST) -> bool:
+    return isinstance(node, ast.Call) and _op(code, node).lower() == "softmax"
+
+
+RULE = Rule(
+    "manual-attention",
+    "attention",
+    check,
+    find,
+    rewrite="sdpa",
+    sure_with=["shapes"],
+    invalid=[
+        """
+        def forward(self, q, k, v, mask):
+            scores = q @ k.transpose(-2, -1) * self.scale  # here
+            scores = scores.masked_fill(mask, float("-inf"))
+            return self.drop(scores.softmax(-1)) @ v
+        """,
+        """
+        class Attention(nn.Module):
+            def weights(self, q, k):
+                return F.softmax(torch.einsum("bid,bjd->bij", q, k) / 8, dim=-1)  # here
+
+            def forward(self, q, k, v):
+                return torch.bmm(self.weights(q, k), v)
+        """,
+    ],
+    valid=[
+        """
+        def forward(self, x):
+            return (x @ self.classes).softmax(-1)
+        """
+    ],
+)

@@ -1,0 +1,125 @@
+"""An autograd graph is built or kept, and nothing uses it.
+
+In the source: an evaluation loop that runs with gradients on, and `total += loss` or `losses.append(loss)`,
+which keep each step's graph alive.
+
+A run does not price it, since most of its cost is memory.
+
+Use `torch.no_grad()` or `detach()`, unless gradients are taken inside.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+
+from flopsan.rules import (
+    Code,
+    Rule,
+    Suspicion,
+    dotted,
+    last_name,
+)
+
+EVALUATING = re.compile(
+    r"(^|[._])(eval|evaluate|evaluation|val|valid|validate|validation|test|predict|infer|inference)(_\w+)?$"
+)
+GRADIENTS = r"backward\(|autograd|\.grad\b|\.step\(|requires_grad|[Aa]ttack|set_grad_enabled|enable_grad"
+PLAIN = ("staticmethod", "classmethod")  # any other decorator may turn gradients off
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for loop in code.nodes(ast.For):
+        if code.loop_kind(loop) in ("training", "model"):
+            yield from _kept(code, loop)
+            yield from _evaluation(code, loop)
+
+
+def _kept(code: Code, loop: ast.For) -> Iterator[Suspicion]:
+    backwards = [each for each in code.inside(loop, ast.Call) if last_name(each) == "backward"]
+    # What is summed for one backward pass needs its graph.
+    sources = {dotted(node) for each in backwards for node in code.trail(each)}
+    for node in code.inside(loop, ast.AugAssign, ast.Call) if backwards else ():
+        holder: ast.expr
+        if isinstance(node, ast.AugAssign):
+            holder, kept = node.target, node.value
+        elif isinstance(node, ast.Call) and last_name(node) == "append" and len(node.args) == 1:
+            holder, kept = code.receiver(node) or node, node.args[0]
+        else:
+            continue
+        value, name = code.value(kept), dotted(holder)
+        is_reset = code.mentions(rf"(?<![\w.]){re.escape(name)} *= ", loop)
+        if (
+            value.is_tensor
+            and value.grad
+            and name
+            and name not in sources
+            and not is_reset
+            and code.heat(node).hot
+        ):
+            message = (
+                f"`{name}` keeps the graph of every step alive. Add {code.quote(kept)[:-1]}.detach()` in "
+                "its place."
+            )
+            yield Suspicion(node, message, "high")
+
+
+def _evaluation(code: Code, loop: ast.For) -> Iterator[Suspicion]:
+    function = code.function(loop)
+    evaluates = EVALUATING.search(code.symbol(loop)) or code.mentions(r"\.eval\(\)", function)
+    over_batches = code.loop_kind(loop) == "training"
+    if not evaluates or code.mentions(r"set_grad_enabled|requires_grad_?\(? *=? *False|\.freeze\("):
+        return
+    is_wrapped = function is not None and any(
+        last_name(each) not in PLAIN for each in function.decorator_list
+    )
+    if is_wrapped or code.mentions(GRADIENTS, loop if over_batches else function):
+        return
+    for call in code.inside(loop, ast.Call):
+        if code.value(call.func).kind == "module" and not code.heat(call).no_grad:
+            message = (
+                "This evaluation runs with gradients on, so it stores activations that nothing uses. Run "
+                "it under torch.no_grad()."
+            )
+            yield Suspicion(call, message, "medium" if over_batches and not code.in_module(call) else "low")
+            return
+
+
+RULE = Rule(
+    "needless-grad",
+    "needless graphs",
+    check,
+    saves=0.0,
+    invalid=[
+        """
+        def evaluate(model, loader):
+            for x, y in loader:
+                scores.append(model(x).argmax(1) == y)  # here
+        """,
+        """
+        total = 0
+        for x, y in loader:
+            loss = F.cross_entropy(model(x), y)
+            loss.backward()
+            total += loss  # here
+        """,
+    ],
+    valid=[
+        """
+        def evaluate(model, loader):
+            for x, y in loader:
+                scores.append(model(x).argmax(1) == y)
+
+        with torch.inference_mode():
+            evaluate(net, batches)
+        """,
+        """
+        for x, y in loader:
+            loss = F.cross_entropy(model(x), y)
+            loss += penalty(model(x)).mean()
+            loss.backward()
+            total += loss.detach()
+        """,
+    ],
+)

@@ -1,0 +1,154 @@
+"""A Python loop updates a model tensor by tensor: an EMA, a scaling, a clipping, a hand-written optimizer.
+
+In the source: a loop over parameters, gradients or a `state_dict` that computes with each, in code that runs
+at every step.
+
+In a run: the loop, less what one batched op would take.
+
+Use `torch._foreach_*`. Integer buffers need their own path, and `lerp` rounds differently from a multiply and
+an add.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from flopsan.rules import Claim, Code, Place, Profile, Rule, Suspicion, how_often, last_name
+from flopsan.rules.tables import MOST_LINES, NONE, Ids, combined, events_by_statement, joined
+
+OVER_PARAMETERS = re.compile(
+    r"\bfor\b.*\bin\b.*(param|state_dict|buffers|grads|weights|shadow|\bema|_ema\b|sd\b)",
+    re.IGNORECASE | re.DOTALL,
+)
+FEWEST_TENSORS = 8
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices, ops = profile.events, profile.slices, profile.ops
+    ops = ops[events.phase[ops].isin(("other", "optimizer")) & (events.stack[ops] != NONE)]
+    loops: dict[Place, list[Ids]] = defaultdict(list)
+    for place, own in events_by_statement(profile, ops):
+        if place and (loop := _loop_over_parameters(profile, place)):
+            loops[loop].append(own)
+    for loop, parts in loops.items():
+        own, inside = joined(*parts), profile.slices_at(loop)
+        alike = combined(events.step[own], events.stack[own], events.name.codes[own])
+        if (
+            np.unique(alike, return_counts=True)[1].max() < FEWEST_TENSORS
+            or slices.phase[inside].isin(("forward", "backward")).any()
+            or events.name[own].startswith("aten::_foreach_").all()
+        ):
+            continue
+        # In a tiny op the time is the call and not the arithmetic, and that is what batching saves.
+        computing = profile.computing(inside)
+        # The costliest term is what one batched op would still take.
+        terms = (
+            events.name.pick(slices.op[inside[computing]]).totals(slices.cost_ns[inside[computing]]).values()
+        )
+        stays = max(terms) / sum(terms) if terms else 0.0
+        stack, count = profile.costliest_stack(inside), profile.count(own)
+        yield Claim(
+            inside,
+            loop if loop.end_line - loop.line < MOST_LINES // 2 else profile.place(stack),
+            f"A loop over the model's tensors calls an op {how_often(profile, count)}. "
+            "torch._foreach_* ops take the whole list at once.",
+            [loop, *profile.callers(stack)],
+            count,
+            shares=np.where(computing, 1 - stays, 1.0),
+        )
+
+
+def _loop_over_parameters(profile: Profile, place: Place) -> Place | None:
+    for loop in reversed(profile.source(place.file).loops_around(place.line)):
+        if OVER_PARAMETERS.search(loop.header) and not re.search(r"\bin\s+t?range\((?!len\()", loop.header):
+            return Place(place.file, loop.line, loop.end_line)
+    return place if OVER_PARAMETERS.search(profile.text(place)) else None  # a comprehension
+
+
+UPDATES = (
+    "mul_",
+    "add_",
+    "sub_",
+    "div_",
+    "lerp_",
+    "addcmul_",
+    "addcdiv_",
+    "clamp_",
+    "copy_",
+    "norm",
+    "vector_norm",
+)
+OF_A_STEP = re.compile(
+    r"(^|[._])(step|update|ema|scale|unscale|clip|grads?|gradients?|momentum|soft|polyak)(_|$)"
+)
+# A loop's header that only names its tensors.
+NAMED_WEIGHTS = re.compile(r"(^|_)(params|parameters|grads|gradients|shadow|state_dict)$")
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for loop in code.nodes(ast.For, ast.ListComp, ast.GeneratorExp):
+        over = loop.iter if isinstance(loop, ast.For) else loop.generators[0].iter  # type: ignore[attr-defined]
+        named = (last_name(each) for each in (over, *getattr(over, "args", ())))
+        if code.value(over).role != "parameter" and not any(map(NAMED_WEIGHTS.search, named)):
+            continue
+        ops = [
+            each for each in code.inside(loop, ast.Call, ast.AugAssign, ast.Assign) if _computes(code, each)
+        ]
+        heat = code.heat(loop)
+        if not ops or heat.level in ("once", "rare") or code.mentions("foreach", code.function(loop)):
+            continue
+        each_step = heat.hot or bool(OF_A_STEP.search(code.symbol(loop).lower().rpartition(".")[2]))
+        only_copies = all(last_name(each) == "copy_" for each in ops)
+        yield Suspicion(
+            loop,
+            "This loop launches kernels for one tensor after another. torch._foreach_* ops take the whole "
+            "list at once.",
+            "medium" if each_step and (heat.hot or not only_copies) else "low",
+            last=max(ops, key=lambda each: getattr(each, "lineno", 0)),
+        )
+
+
+def _computes(code: Code, node: ast.AST) -> bool:
+    if isinstance(node, ast.Call):
+        return last_name(node) in UPDATES
+    if isinstance(node, ast.AugAssign):
+        return code.value(node).is_tensor or last_name(node.target) in ("grad", "data")
+    target = node.targets[0] if isinstance(node, ast.Assign) else None
+    is_stored = last_name(target) in ("grad", "data") or isinstance(target, ast.Subscript)
+    return (
+        is_stored
+        and isinstance(value := getattr(node, "value", None), ast.BinOp)
+        and code.value(value).is_tensor
+    )
+
+
+RULE = Rule(
+    "per-parameter-loop",
+    "loops over parameters",
+    check,
+    find,
+    sure_with=["source"],
+    invalid=[
+        """
+        def update_average(average, model, decay):
+            for slow, fast in zip(average.parameters(), model.parameters()):  # here
+                slow.data.mul_(decay).add_(fast.data, alpha=1 - decay)
+        """
+    ],
+    valid=[
+        """
+        def reset_parameters(self):
+            for each in self.parameters():
+                each.data.mul_(0.02)
+
+        for batch in loader:
+            model(batch).backward()
+            count = sum(each.numel() for each in model.parameters())
+        """
+    ],
+)

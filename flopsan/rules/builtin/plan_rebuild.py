@@ -1,0 +1,247 @@
+"""An op's host time jumps at the first sight of each shape, because a library plans or tunes for it.
+
+cuDNN's attention, `cudnn.benchmark`, oneDNN and Triton's autotuner all do.
+
+In the source: `cudnn.benchmark`, or cuDNN's attention, in a file whose batches change shape.
+
+In a run: an op, or else a line, that is slow in the steps with new shapes. The cost is its excess over the
+repeats. The first steps are warm-up and do not count, and a short window can miss it.
+
+Turn the benchmark off, use `sdpa_kernel` without cuDNN, or pad the inputs to a few sizes.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+import numpy as np
+
+from flopsan.rules import (
+    Claim,
+    Code,
+    Profile,
+    Rule,
+    Simulator,
+    Suspicion,
+    Trace,
+    dotted,
+    how_often,
+    units,
+)
+from flopsan.rules.tables import (
+    LOST,
+    NONE,
+    SLOW_EXCESS,
+    Ids,
+    Int64,
+    by_place,
+    events_by_statement,
+    joined,
+    numbered,
+    positions,
+    split,
+    totals,
+)
+
+# A first call is a rebuild when it takes this many times its repeats, and this much longer.
+JUMP = 4.0
+JUMP_NS = 1_000_000
+# One slow first call may be chance. A plan is built for every new shape.
+FEWEST_SHAPES = 2
+ADVICE = {
+    "cudnn_attention": "cuDNN builds a plan for each shape: use sdpa_kernel without its back end, or pad",
+    "cudnn_conv": "With cudnn.benchmark on, cuDNN tunes for each shape: turn that off, or pad",
+    "convolution": "The convolution is planned for each shape (see cudnn.benchmark): pad",
+}
+# These are known to plan, so one slow first call tells, and a trace with no shapes does too.
+PLANNERS = r"cudnn_attention|cudnn_convolution|miopen_convolution|convolution_backward"
+# A stall under one of these is a wait for the GPU, the driver or another rank.
+WAITS = (
+    r"^aten::(copy_|_local_scalar_dense|nonzero|equal|empty\w*|resize_|_?pin_memory)$|^_?c10d|^record_param"
+)
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    claims = list(_slow_first_calls(profile))
+    yield from claims
+    yield from _slow_first_steps(profile, joined(*(claim.slices for claim in claims)))
+
+
+def _slow_first_calls(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    jumps = {event: (own_ns, usual_ns) for event, own_ns, usual_ns in _jumps(profile)}
+    for place, own in events_by_statement(profile, np.array(sorted(jumps), np.int32)):
+        own_ns, usual_ns = np.array([jumps[each] for each in own.tolist()]).T
+        worst = int(own_ns.argmax())
+        name = events.name[own[worst]]
+        count = profile.count(own[events.name[own] == name])
+        others = events.name[own] != name
+        also = (
+            f" ({events.name[own[others][own_ns[others].argmax()]]}: {units.duration(own_ns[others].max())})"
+            if others.any()
+            else ""
+        )
+        advice = next((text for part, text in ADVICE.items() if part in name), "Pad")
+        inside = profile.slices_of(own)
+        if not (profile.on_gpu and "conv" in name):  # a convolution's trial kernels are lost time too
+            inside = inside[profile.slices.state[inside].isin(LOST)]
+        yield Claim(
+            inside,
+            place,
+            f"{name} takes {units.duration(usual_ns[worst])}, but {units.duration(own_ns[worst])} on a new "
+            f"shape{also}, {how_often(profile, count)}. {advice} the inputs to a few sizes.",
+            [profile.place(profile.costliest_stack(inside)), *profile.callers(events.stack[own[worst]])],
+            count,
+            shares=1 - usual_ns.sum() / own_ns.sum(),
+        )
+
+
+def _own_ns(profile: Profile, ops: Ids) -> Int64:
+    """Each op's time less that of the ops inside it, and of its waits for the GPU unless it tunes by them."""
+    events = profile.events
+    inner = profile.forest.children(ops)
+    owners = np.searchsorted(ops, events.parent[inner])
+    waits = (
+        events.category[inner].isin(("sync", "copy", "launch"))
+        & ~events.name[ops].matches("conv|triton")[owners]
+    )
+    apart = (events.kind[inner] != "runtime") | waits
+    return np.asarray(
+        events.duration_ns[ops] - np.bincount(owners, events.duration_ns[inner] * apart, len(ops))
+    )
+
+
+def _jumps(profile: Profile) -> Iterator[tuple[int, float, float]]:
+    """Each op that was slow at the first sight of its shapes, with its time and its usual time."""
+    events = profile.events
+    is_op = events.kind == "op"
+    slow = profile.where(is_op & (events.duration_ns > JUMP_NS))
+    slow = slow[(_own_ns(profile, slow) > JUMP_NS) & ~events.name[slow].matches(WAITS)]
+    suspects = positions(is_op & events.name.isin(events.name[slow].totals()))
+    # A job's own first step sees every shape for the first time.
+    first_step = 0 if profile.recording.signal and not profile.live else NONE
+    for _, ops in split(suspects, events.name.codes[suspects]):
+        own_ns, planner = _own_ns(profile, ops), bool(events.name[ops[:1]].matches(PLANNERS)[0])
+        shaped = events.shapes[ops].matches(r"\d")
+        firsts, numbers = numbered(events.shapes.codes[ops])
+        first = np.isin(np.arange(len(ops)), firsts) & shaped
+        if planner and not shaped.any():
+            first = own_ns > JUMP**2 * np.median(own_ns) + JUMP * JUMP_NS
+        jumps = []
+        for at in np.flatnonzero(first & (own_ns > JUMP_NS) & ~np.isin(events.step[ops], (NONE, first_step))):
+            repeats, alike = (
+                own_ns[~first & (numbers == numbers[at])],
+                own_ns[~first & (events.stack[ops] == events.stack[ops[at]])],
+            )
+            # For a shape that is not seen again, the yardstick is the slowest repeat of the op at that place.
+            slowest_ns = alike.max() if alike.size else np.inf
+            usual_ns = np.median(repeats) if repeats.size else JUMP * slowest_ns
+            if own_ns[at] > JUMP * usual_ns + JUMP_NS:
+                jumps.append((int(ops[at]), float(own_ns[at]), float(min(usual_ns, slowest_ns))))
+        steps = {int(events.step[event]) for event, _, _ in jumps}
+        recurs = len(steps) >= FEWEST_SHAPES or (planner and profile.recording.signal is not None)
+        yield from (each for each in jumps if recurs or each[1] > _new_shape_excess_ns(profile) / JUMP)
+
+
+def _new_and_old_steps(profile: Profile) -> tuple[list[int], list[int]]:
+    """The timed steps whose inputs have a new shape, and the others. Neither, if either kind is rare."""
+    steps = profile.recording.steps
+    steps = steps.take(steps.role != "profiled")
+    is_new = np.isin(profile.timed.step, steps.step[numbered(steps.shapes.codes)[0]])
+    new, old = (profile.timed.step[mask].tolist() for mask in (is_new, ~is_new))
+    return (new, old) if min(len(new), len(old)) >= FEWEST_SHAPES else ([], [])
+
+
+def _new_shape_excess_ns(profile: Profile) -> float:
+    """How much longer a step with a new shape takes, if it is slow. Otherwise infinity."""
+    durations = dict(profile.timed.rows("step", "duration_ns"))
+    new_ns, old_ns = (
+        median([durations[each] for each in steps] or [0]) for steps in _new_and_old_steps(profile)
+    )
+    return float(new_ns - old_ns) if new_ns > (1 + SLOW_EXCESS) * old_ns else float("inf")
+
+
+def _slow_first_steps(profile: Profile, explained: Ids) -> Iterator[Claim]:
+    new, old = _new_and_old_steps(profile)
+    if not new:
+        return
+    slices, samples = profile.slices, profile.samples
+    unexplained = np.isin(samples.stack, slices.host_stack[explained], invert=True)
+    rows = positions(samples.phase.isin(("forward", "backward", "other")) & unexplained)
+    for place, own in by_place(profile, rows, samples.stack):
+        by_step = totals(samples.step[own], samples.duration_ns[own])
+        fresh, usual = (np.array([by_step.get(step, 0.0) for step in steps]) for steps in (new, old))
+        # Most new shapes must show it, or it is a periodic cost that fell on some of them.
+        if place is None or np.quantile(fresh, 0.3) < JUMP * usual.mean() + JUMP_NS:
+            continue
+        yield Claim(
+            positions(np.isin(slices.host_stack, samples.stack[own]) & slices.state.isin(LOST)),
+            place,
+            f"This takes {units.duration(usual.mean())} in most steps, but {units.duration(fresh.mean())} "
+            f"in the {len(new)} of {len(profile.timed)} whose inputs have a new shape. Pad the inputs to a "
+            "few sizes.",
+            profile.callers(samples.stack[own[0]]),
+            len(new),
+            shares=1 - usual.mean() * len(profile.timed) / sum(by_step.values()),
+        )
+
+
+CHANGING_SHAPES = (
+    r"pad_sequence|padding\s*=\s*(True|.longest.)|DataCollatorWithPadding|multi_?scale|RandomShortestSize"
+    r"|[Bb]ucket\w*Sampler|DynamicBatch"
+)
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    if not code.mentions(r"cudnn|CUDNN"):
+        return
+    changes = re.search(CHANGING_SHAPES, code.source)
+    why = f"shapes change here (`{changes[0]}`)" if changes else "its inputs change shape"
+    confidence, because = ("medium", "and") if changes else ("low", "which is slow if")
+    for node in code.nodes(ast.Assign):
+        if dotted(node.targets[0]).endswith("cudnn.benchmark") and code.value(node.value).constant is True:
+            message = (
+                f"cudnn.benchmark tunes for each new shape, {because} {why}. Turn it off, or pad to a few "
+                "sizes."
+            )
+            yield Suspicion(node, message, "low" if code.guards(node) else confidence)
+    for call in code.calls_named("sdpa_kernel"):
+        if code.mentions("CUDNN_ATTENTION", call):
+            message = (
+                f"cuDNN's attention plans for each new shape, {because} {why}. Leave it out, or pad to a "
+                "few sizes."
+            )
+            yield Suspicion(call, message, confidence)
+
+
+def _attending(job: Simulator, lengths: Sequence[int]) -> None:
+    for number, length in enumerate(lengths):
+        with job.step(number + 10):
+            planning = 40 if length in lengths[:number] else 400_000
+            job.run(
+                "aten::_cudnn_attention_forward", "cudnn_sdpa_fprop", 300, [8, 16, length, 64], host=planning
+            )
+            job.model()
+            job.sync()
+
+
+RULE = Rule(
+    "plan-rebuild",
+    "rebuilt plans",
+    check,
+    find,
+    sure_with=["shapes"],
+    invalid=[
+        """
+        torch.backends.cudnn.benchmark = True  # here
+
+        def collate(clips):
+            return nn.utils.rnn.pad_sequence(clips)
+        """,
+        Trace(lambda job: _attending(job, [64, 64, 80, 64, 96, 80, 64]), steps=0),
+    ],
+    valid=["torch.backends.cudnn.benchmark = True"],
+)

@@ -1,0 +1,159 @@
+"""A Python loop works on a tensor row by row, or class by class, so each turn launches its own tiny kernels.
+
+In the source: a loop that writes into a tensor at its own index, or that runs over a tensor's unique values,
+in code that runs at every step. A loop that calls a module, or that is known to be short, does not count.
+
+In a run: such a loop's time, and any loop that runs the same tiny op 64 times a step.
+
+Do it for all rows at once, with indexing, broadcasting or a batched op.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator
+
+import numpy as np
+
+from flopsan.rules import (
+    Claim,
+    Code,
+    Place,
+    Profile,
+    Rule,
+    Suspicion,
+    dotted,
+    last_name,
+)
+from flopsan.rules.tables import LOST, MOST_LINES, NONE, combined, events_by_statement
+
+FEWEST_TURNS = 64
+SHORT = 8
+# An op that takes less than this is all dispatch.
+TINY_NS = 50_000
+MESSAGE = "This loop runs tensor ops {}. Do it for all at once, with indexing, broadcasting or a batched op."
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for loop in code.nodes(ast.For) if code.imports("torch") else ():
+        over, heat = code.value(loop.iter), code.heat(loop)
+        is_short = isinstance(loop.iter, (ast.List, ast.Tuple)) or (
+            isinstance(over.constant, int) and over.constant <= SHORT
+        )
+        if is_short or code.loop_kind(loop) or heat.level in ("once", "rare") or over.role == "parameter":
+            continue
+        by_class = any(
+            last_name(each) == "unique" for each in (*ast.walk(loop.iter), *code.origins(loop.iter))
+        )
+        writes = list(_writes(code, loop))
+        if not (by_class or writes) or over.element.kind == "module":
+            continue
+        calls = list(code.inside(loop, ast.Call))
+        if any(
+            code.value(each.func).kind == "module" or isinstance(each.func, ast.Subscript) for each in calls
+        ):
+            continue
+        simple = len(loop.body) <= 4 and not _is_recurrent(code, loop, writes)
+        sure = (
+            (by_class and heat.level != "unknown")
+            or (simple and heat.warm)
+            or (by_class and over.device == "gpu")
+        )
+        message = MESSAGE.format("class by class" if by_class else "row by row")
+        yield Suspicion(loop, message, "medium" if sure else "low", last=loop.body[-1])
+
+
+def _writes(code: Code, loop: ast.For) -> Iterator[ast.Subscript]:
+    """Each `tensor[i]` that the loop changes, where `i` is its own variable."""
+    names = {each.id for each in ast.walk(loop.target) if isinstance(each, ast.Name)}
+    for node in ast.walk(loop):
+        if (
+            isinstance(node, ast.Call)
+            and isinstance(node.func, ast.Attribute)
+            and node.func.attr.endswith("_")
+        ):
+            target: ast.AST = node.func.value
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            target = node
+        else:
+            continue
+        if (
+            isinstance(target, ast.Subscript)
+            and code.value(target.value).is_tensor
+            and any(each.id in names for each in code.inside(target.slice, ast.Name))
+        ):
+            yield target
+
+
+def _is_recurrent(code: Code, loop: ast.For, writes: list[ast.Subscript]) -> bool:
+    """Whether a turn reads what an earlier one wrote, so that they cannot run at once."""
+    written = {dotted(each.value): ast.dump(each.slice) for each in writes}
+    reads = (each for each in code.inside(loop, ast.Subscript) if dotted(each.value) in written)
+    if any(ast.dump(each.slice) != written[dotted(each.value)] for each in reads if each not in writes):
+        return True
+    for statement in code.inside(loop, ast.Assign):
+        name = dotted(statement.targets[0])
+        if name and any(dotted(each) == name for each in ast.walk(statement.value)):
+            return True
+    return False
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices, ops = profile.events, profile.slices, profile.ops
+    ops = ops[events.phase[ops].isin(("other", "forward")) & (events.stack[ops] != NONE)]
+    loops: dict[Place, int] = {}
+    for place, own in events_by_statement(profile, ops) if profile.has("source") else ():
+        around = profile.source(place.file).loops_around(place.line) if place else []
+        alike = combined(events.step[own], events.module.codes[own], events.name.codes[own])
+        turns = int(np.unique(alike, return_counts=True)[1].max())
+        if place and around and turns >= FEWEST_TURNS and np.median(events.duration_ns[own]) < TINY_NS:
+            loop = Place(place.file, around[-1].line, around[-1].end_line)
+            loops[loop] = max(turns, loops.get(loop, 0))
+    for loop, turns in loops.items():
+        own = profile.slices_at(loop)
+        if profile.recording.signal and not _holds_the_step(profile, loop):
+            stack = profile.costliest_stack(own)
+            place = loop if loop.end_line - loop.line < MOST_LINES else profile.place(stack)
+            own = own[slices.state[own].isin(LOST)]
+            yield Claim(
+                own, place, MESSAGE.format(f"one by one, {turns:,} times a step"), profile.callers(stack)
+            )
+
+
+def _holds_the_step(profile: Profile, loop: Place) -> bool:
+    """A loop that calls a module, takes gradients or updates weights is not one over rows."""
+    slices, own = profile.slices, profile.slices_at(loop, with_calls=True)
+    own = own[slices.phase[own] != "backward"]
+    return len(slices.module[own].present()) > 1 or bool(
+        slices.phase[own].isin(("optimizer", "loader")).any()
+    )
+
+
+RULE = Rule(
+    "python-loop",
+    "loops over rows",
+    check,
+    find,
+    saves=1.0,
+    sure_with=["source"],
+    invalid=[
+        """
+        def forward(self, x):
+            mask = torch.zeros(len(x), len(x), device=x.device)
+            for row in range(len(x)):  # here
+                mask[row, : row + 1] = 1
+            return x * mask
+        """
+    ],
+    valid=[
+        """
+        def forward(self, x):
+            out = torch.zeros_like(x)
+            for index, expert in enumerate(self.experts):
+                out[index] = self.experts[index](x[index])
+            for channel in range(3):
+                out[channel] *= 2
+            return out
+        """
+    ],
+)

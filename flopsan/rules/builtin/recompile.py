@@ -1,0 +1,132 @@
+"""torch.compile compiles again after warm-up, because a guard has failed.
+
+In the source: `torch.compile` called in hot code, and a module that changes its own Python attributes as it
+runs: a counter, or a tensor that it rebinds. Each new value fails a guard.
+
+In a run: the time in the compiler after the first compilation.
+
+Use `mark_dynamic` or `dynamic=True` for a size, and a buffer for a counter. A buffer changes `state_dict`
+unless it is registered with `persistent=False`.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from flopsan.rules import Claim, Code, Profile, Rule, Simulator, Suspicion, Trace, dotted, how_often
+from flopsan.rules.builtin.transfers import moves
+from flopsan.rules.tables import LOST, NONE, by_statement, positions
+
+# `Torch-Compiled Region: 2/1` is the second version of the third graph.
+REGION = re.compile(r"Torch-Compiled Region: !?(?:\d+/)?(\d+)/(\d+)")
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices = profile.events, profile.slices
+    compiling = positions(slices.phase == "compile")
+    if not compiling.size:
+        return
+    regions = {name: found for name in events.name.values if (found := REGION.match(name))}
+    again = profile.where(events.name.isin(name for name, found in regions.items() if int(found[2])))
+    if not profile.live or profile.recording.signal is None:
+        # What a job's first step compiles is warm-up, unless the graph that then runs is a later version.
+        runs = positions(events.name.isin(regions))
+        following = np.append(runs, NONE)[np.searchsorted(events.start_ns[runs], slices.start_ns[compiling])]
+        first_step = profile.recording.steps.step.min()
+        compiling = compiling[(slices.step[compiling] > first_step) | np.isin(following, again)]
+        if not compiling.size:
+            yield Claim(compiling, None, "", excuse="only the first compilation")
+    graphs = len({found[1] for found in regions.values()})
+    breaks = f" The model runs as {graphs} graphs; TORCH_LOGS=graph_breaks says why." if graphs > 1 else ""
+    for own, stack in by_statement(profile, compiling):
+        samples = profile.samples
+        waited = (samples.phase == "compile") & np.isin(
+            samples.stack, slices.host_stack[own[slices.state[own].isin(LOST)]]
+        )
+        count = len(set(samples.step[waited].tolist())) or 1
+        yield Claim(
+            own,
+            profile.place(stack),
+            f"torch.compile compiles again after warm-up, {how_often(profile, count)}. TORCH_LOGS=recompiles "
+            f"names the guard that fails. If it is a size, use mark_dynamic or dynamic=True.{breaks}",
+            profile.callers(stack),
+            count,
+        )
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for call in code.calls("torch.compile"):
+        if (heat := code.heat(call)).hot and call.args:
+            message = f"torch.compile is called {heat.when}. Compile once, outside, and keep the result."
+            yield Suspicion(call, message, "medium" if code.loops(call) or not heat.doubt else "low")
+    for node in code.nodes(ast.AugAssign):
+        name = dotted(node.target)
+        is_counter = name.startswith("self.") and code.value(node.target).kind == "number"
+        if is_counter and code.in_module(node) and code.heat(node).warm:
+            indexes = rf"(arange\(|\[).*{re.escape(name)}\b"
+            sure = code.mentions(r"torch\.compile") or code.mentions(indexes, code.function(node))
+            yield Suspicion(
+                node,
+                f"`{name}` is a Python number that changes {code.heat(node).when}, so torch.compile "
+                "recompiles for it. Keep it in a buffer.",
+                "medium" if sure else "low",
+            )
+    for call, moved, _ in moves(code):
+        statement, name = code.statement(call), dotted(moved)
+        rebinds = isinstance(statement, ast.Assign) and name and dotted(statement.targets[0]) == name
+        if rebinds and name.startswith("self.") and code.value(moved).is_tensor and code.in_module(call):
+            heat = code.heat(call)
+            message = (
+                f"`{name}` is rebound {heat.when}, which fails torch.compile's guards. Register it as a "
+                "buffer, with persistent=False."
+            )
+            if heat.hot:
+                yield Suspicion(call, message)
+
+
+def _compiling(job: Simulator, at: Sequence[int]) -> None:
+    for number in range(6):
+        with job.step(number + 5):
+            if number in at:
+                with job.range("_compile.compile_inner (dynamo_timed)"):
+                    job.host(2_000_000)
+            with job.op(f"Torch-Compiled Region: 0/{sum(each <= number for each in at) - 1}"):
+                job.model()
+            job.sync()
+
+
+RULE = Rule(
+    "recompile",
+    "recompilation",
+    check,
+    find,
+    sure_with=["compiled"],
+    invalid=[
+        """
+        class Cache(nn.Module):
+            def __init__(self):
+                self.size = 0
+
+            def forward(self, k):
+                self.keys[:, self.size] = k
+                self.size += 1  # here
+        """,
+        """
+        for batch in loader:
+            torch.compile(model)(batch).backward()  # here
+        """,
+        Trace(lambda job: _compiling(job, at=[0, 3]), steps=0),
+    ],
+    valid=[
+        """
+        model = torch.compile(model)
+        for batch in loader:
+            model(batch).backward()
+        """,
+        Trace(lambda job: _compiling(job, at=[0]), steps=0),
+    ],
+)

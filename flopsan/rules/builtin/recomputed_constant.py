@@ -1,0 +1,158 @@
+"""Each step computes again what depends on no input and no parameter: a mask, a table, a window.
+
+In the source: such a tensor in hot code, when it depends on settings and shapes alone.
+
+In a run: the FX nodes that depend on neither, and the time of their ops. Outside a module, the time of the
+statement.
+
+Cache it by shape, device and dtype. It must not be changed in place afterwards, nor be made in inference mode
+and then used in autograd, and `state_dict` must stay as it is.
+"""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from flopsan.rules import (
+    DATA,
+    Claim,
+    Code,
+    Place,
+    Profile,
+    Rule,
+    Suspicion,
+    how_often,
+    last_name,
+)
+from flopsan.rules.tables import joined, spanning
+
+# On their own these are as likely to be a state or an output that must be fresh each time.
+FACTORIES = frozenset(
+    {"zeros", "ones", "full", "new_zeros", "new_ones", "new_full", "zeros_like", "ones_like", "detach_", "to"}
+)
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    if not profile.recording.fx:
+        return
+    by_statement: dict[Place, list[dict[str, Any]]] = defaultdict(list)
+    for _, node in profile.graph.nodes(data=True):
+        if "constant" in node and node["file"]:
+            by_statement[profile.statement(node["file"], node["line"])].append(node)
+    by_function: dict[tuple[str, str], list[Place]] = defaultdict(list)
+    for place, nodes in by_statement.items():
+        if any(node["constant"] for node in nodes):
+            by_function[place.file, profile.symbol(place)].append(place)
+    for places in by_function.values():
+        nodes = [node for place in places for node in by_statement[place] if node["constant"]]
+        if all(node["name"] in FACTORIES for node in nodes):
+            continue
+        slices = profile.slices_of(np.array([event for node in nodes for event in node["events"]], np.int32))
+        whole = [place for place in places if all(node["constant"] for node in by_statement[place])]
+        for own in map(profile.slices_at, whole):
+            slices = joined(slices, own[profile.slices.phase[own] == "forward"])
+        stack = profile.costliest_stack(slices)
+        costliest = max(nodes, key=lambda node: node["time_ns"])
+        count = sum(node["count"] for node in nodes if _same_op(node, costliest))
+        inside = f" in {costliest['library']}" if costliest["library"] else ""
+        yield Claim(
+            slices,
+            spanning(profile, whole, profile.place(stack)),
+            f"A tensor that depends on no input and no parameter is computed{inside} "
+            f"{how_often(profile, count)} ({costliest['name']}, {costliest['shapes'][0]}). "
+            "Compute it once for each shape, device and dtype.",
+            profile.callers(stack),
+            count,
+        )
+
+
+def _same_op(node: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Whether these are one op of the source, in two layers."""
+    same_place = all(node[key] == other[key] for key in ("name", "line", "library"))
+    return node is other or (same_place and node["module"] != other["module"])
+
+
+# A range or a fill is one cheap kernel. These make a table.
+TABLE_OPS = (
+    *("sin", "cos", "exp", "polar", "outer", "tril", "triu", "tril_", "triu_", "meshgrid"),
+    *("hann_window", "hamming_window", "blackman_window"),
+)
+SOURCES = (
+    "arange",
+    "ones",
+    "full",
+    "linspace",
+    "eye",
+    "new_ones",
+    "hann_window",
+    "hamming_window",
+    "blackman_window",
+)
+TABLE_BUILDER = re.compile(
+    r"(get|build|make|create|compute|precompute)_\w*(rotary|rope|freqs|sincos|sinusoid|pos_emb)"
+)
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    first: dict[object, list[ast.Call]] = defaultdict(list)
+    for call in code.calls_named(*TABLE_OPS):
+        value = code.value(call)
+        if value.varies < DATA and (value.is_tensor or value.element.is_tensor) and code.heat(call).warm:
+            made = (each for each in code.trail(call) if isinstance(each, ast.Call))
+            if any(
+                last_name(each) in SOURCES and code.function(each) is code.function(call) for each in made
+            ):
+                first[code.function(call)].append(call)
+    for call in code.nodes(ast.Call) if code.mentions(TABLE_BUILDER.pattern) else ():
+        unseen = code.value(call).kind == "unknown" and not code.value(call).role and not code.origins(call)
+        if unseen and TABLE_BUILDER.search(last_name(call)) and code.value(call).varies < DATA:
+            first[code.function(call)] += [call] * code.heat(call).hot
+    for calls in filter(None, first.values()):
+        call, *others = sorted(calls, key=lambda each: each.lineno)
+        heat = code.heat(call)
+        yield Suspicion(
+            call,
+            f"{code.quote(call)} depends only on settings and shapes, but is computed {heat.when}. Compute "
+            "it once for each shape, device and dtype.",
+            "medium"
+            if heat.hot and not code.mentions(r"[Cc]ache(?!_position)", code.function(call))
+            else "low",
+            related=others,
+        )
+
+
+RULE = Rule(
+    "recomputed-constant",
+    "recomputed constants",
+    check,
+    find,
+    saves=1.0,
+    sure_with=["fx"],
+    invalid=[
+        """
+        def forward(self, x):
+            length = x.shape[1]
+            mask = torch.ones(length, length, device=x.device).tril()  # here
+            return x * mask
+        """
+    ],
+    valid=[
+        """
+        import functools
+
+        @functools.lru_cache
+        def causal(length: int):
+            return torch.ones(length, length).tril()
+
+        def forward(self, x, positions):
+            angles = torch.outer(positions, torch.arange(64))
+            return x * causal(x.shape[1]) * angles.cos() * torch.rand(8).exp()
+        """
+    ],
+)

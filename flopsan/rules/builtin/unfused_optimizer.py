@@ -1,0 +1,171 @@
+"""The optimizer makes one pass over the weights for each term of its formula, where a fused one makes a
+single pass.
+
+On a GPU the default already batches the tensors, but not the terms.
+
+In the source: Adam or AdamW made without `fused`, also through dicts; `foreach=False`; and a group for each
+parameter.
+
+In a run: Adam, AdamW, Adagrad or SGD with no fused kernel. The cost is all but one pass over the weights.
+
+Pass `fused=True`. The parameters must be on their device by then, and be neither sparse nor complex. A
+group's own keys override it.
+"""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from flopsan.rules import (
+    Claim,
+    Code,
+    Profile,
+    Rule,
+    Simulator,
+    Suspicion,
+    Trace,
+    Value,
+)
+from flopsan.rules.tables import NONE, OPTIMIZER_STEP, Ids, combined, split
+
+# For each optimizer that has a fused kernel, how many of the unfused passes that kernel costs.
+FUSED_PASSES = {"Adam": 1.0, "AdamW": 1.0, "Adagrad": 1.0, "SGD": 1.5}
+# Of the time between ops, this much goes: a fused step still gathers its tensors in Python.
+BETWEEN_OPS = 0.7
+TERMS = tuple(
+    f"aten::{name}" for name in ("add", "add_", "mul_", "lerp_", "addcmul_", "addcdiv_", "sqrt", "div")
+)
+# A group for each tensor undoes the batching.
+MANY_GROUPS = 16
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices = profile.events, profile.slices
+    steps = profile.where(events.name.startswith(OPTIMIZER_STEP))
+    for _, calls in split(steps, combined(events.name.codes[steps], events.stack[steps])):
+        kind, stack = (
+            events.name[calls[0]].removeprefix(OPTIMIZER_STEP).removesuffix(".step"),
+            events.stack[calls[0]],
+        )
+        made = [
+            each
+            for each in profile.settings("optimizer")
+            if stack in each.used_at and each.facts["kind"] == kind
+        ]
+        inside = profile.under(calls)
+        inside = inside[(events.phase[inside] == "optimizer") & (events.stack[inside] == stack)]
+        ops = inside[events.op[inside] == inside]
+        # Apex and DeepSpeed call their fused optimizers Adam too, and launch them with no op.
+        fused = events.name[inside].matches(r"^aten::_fused_|(Adam|SGD|Adagrad)\w*Functor").any()
+        if (
+            kind not in FUSED_PASSES
+            or fused
+            or not ops.size
+            or not all(each.facts["can_fuse"] for each in made)
+        ):
+            continue
+        own = profile.slices_of(calls)
+        own = own[(slices.phase[own] == "optimizer") & (slices.stack[own] == stack)]
+        passes = _passes(profile, ops, len(calls), made[0].facts["tensors"] if made else 0)
+        computing = (slices.op[own] != NONE) & (slices.state[own] != "idle")
+        count = profile.count(ops)
+        each_call = count // max(1, profile.count(calls))
+        message = f"{kind} updates the weights term by term, in {each_call:,} ops a call. Pass fused=True."
+        if made and made[0].facts["groups"] >= MANY_GROUPS:
+            message += f" Merge its {made[0].facts['groups']} parameter groups too: each is updated apart."
+        places = [profile.place(each.stack) for each in made[:1]] + [profile.place(stack)]
+        callers = profile.callers(made[0].stack) if made else []
+        yield Claim(
+            own,
+            places[0],
+            message,
+            places + callers,
+            count,
+            shares=np.where(computing, max(0.0, 1 - FUSED_PASSES[kind] / passes), BETWEEN_OPS),
+            rewrite="fused-optimizer" if made else None,
+        )
+
+
+def _passes(profile: Profile, ops: Ids, calls: int, tensors: int) -> float:
+    """How many ops each tensor goes through in one update."""
+    names = profile.events.name[ops]
+    if (batched := names.startswith("aten::_foreach_")).any():
+        counts = list(names[batched].totals().values())
+        return sum(counts) / min(counts)
+    if tensors:
+        sized = profile.events.shapes[ops].matches(r"^\[\[\d")  # step counters are scalars
+        return max(1.0, float(sized.sum()) / (calls * tensors))
+    # A trace does not say how many tensors there are, but each term's op runs at least once for each.
+    counts = list(names[names.isin(TERMS)].totals().values())
+    return sum(counts) / min(counts) if counts else 1.0
+
+
+# The first torch in which each has a fused kernel on a GPU; for Adagrad, on any device.
+FUSED_FROM = {"Adam": (1, 13), "AdamW": (2, 0), "SGD": (2, 3), "Adagrad": (2, 4)}
+
+
+def check(code: Code) -> Iterator[Suspicion]:
+    for call in code.calls_named(*FUSED_FROM):
+        kind = code.name(call).rpartition(".")[2]
+        if not code.name(call).startswith("torch.optim.") or kind not in FUSED_FROM:
+            continue
+        fused, batched = code.argument(call, "fused"), code.argument(call, "foreach")
+        if fused and fused.constant is not False and (fused.kind != "unknown" or code.mentions("fused")):
+            continue
+        one_by_one = batched is not None and batched.constant is False
+        if code.torch < FUSED_FROM[kind]:
+            advice, sure = "Pass foreach=True; a later torch has fused=True.", one_by_one
+        else:  # SGD has few terms to fuse
+            advice, sure = "Pass fused=True.", kind.startswith("Adam") or one_by_one
+        how = "tensor by tensor" if one_by_one else "term by term"
+        sure = sure and not code.mentions(r"sparse\s*=\s*True|\btorch_xla\b|deepspeed\.initialize")
+        yield Suspicion(call, f"{kind} updates the weights {how}. {advice}", "medium" if sure else "low")
+    for node in code.nodes(ast.Dict) if code.mentions("[\"']params[\"']") else ():
+        params = code.value(node).get("params")
+        alone = params and (params if params.is_tensor else params.items and params.items.get("0"))
+        if code.loops(node) and isinstance(alone, Value) and alone.role == "parameter":
+            message = (
+                "Each parameter gets a group of its own, and each group is updated apart. Merge those "
+                "whose settings are the same."
+            )
+            yield Suspicion(node, message)
+
+
+def _updating(job: Simulator, ops: Sequence[str]) -> None:
+    job.model()
+    with job.range("Optimizer.step#AdamW.step"):
+        for op in ops:
+            job.run(f"aten::{op}", "multi_tensor_apply_kernel", 2000)
+    job.sync()
+
+
+RULE = Rule(
+    "unfused-optimizer",
+    "the optimizer",
+    check,
+    find,
+    rewrite="fused-optimizer",
+    invalid=[
+        """
+        from torch.optim import AdamW as Optimizer
+
+        SETTINGS = {"lr": 3e-4}
+        optimizer = Optimizer(model.parameters(), **SETTINGS)  # here
+        """,
+        Trace(lambda job: _updating(job, ["_foreach_lerp_", "_foreach_mul_", "_foreach_addcdiv_"])),
+    ],
+    valid=[
+        {
+            "train.py": """
+            from config import SETTINGS
+
+            optimizer = torch.optim.AdamW(model.parameters(), **SETTINGS)
+            """,
+            "config.py": "SETTINGS = dict(lr=3e-4, fused=True)",
+        },
+        Trace(lambda job: _updating(job, ["_fused_adamw_"])),
+    ],
+)

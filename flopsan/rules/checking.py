@@ -1,0 +1,80 @@
+"""Runs the rules' source sides over one file."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from flopsan.analyzer.static.code import Code
+from flopsan.rules.claims import failure
+from flopsan.rules.finding import MOST_RELATED, Finding, Related, finding_id
+from flopsan.rules.rule import CONFIDENCES, Rule, Suspicion
+from flopsan.rules.statements import MOST_LINES
+from flopsan.rules.suppressions import Suppressions
+
+
+def check_code(code: Code, rules: Sequence[Rule]) -> tuple[list[Finding], list[str], dict[str, str]]:
+    """The findings of every confidence, warnings, and by rule, why it failed."""
+    suppressions, findings, failures = Suppressions(code.source), [], {}
+    for rule in rules:
+        try:
+            findings += _findings(code, rule)
+        except (Exception, SystemExit) as error:
+            failures[rule.name] = failure(rule, error, code.file)
+    shown = [
+        each for each in findings if not suppressions.hide(each.rule, each.line or 0, each.end_line or 0)
+    ]
+    return shown, list(suppressions.mistakes(code.file, [rule.name for rule in rules])), failures
+
+
+def _findings(code: Code, rule: Rule) -> list[Finding]:
+    """A rule has one finding at a statement: its surest."""
+    surest: dict[tuple[int, int], Suspicion] = {}
+    for each in rule.check(code) if rule.check else ():
+        if not (
+            isinstance(each, Suspicion) and isinstance(each.message, str) and each.confidence in CONFIDENCES
+        ):
+            raise TypeError(
+                f"`check` must yield Suspicions, with a confidence among {', '.join(CONFIDENCES)}"
+            )
+        span = code.span(each.node)
+        surest[span] = max(surest.get(span, each), each, key=lambda one: CONFIDENCES.index(one.confidence))
+    twins = Counter[str]()
+    return [_finding(code, rule, surest[span], *span, twins) for span in sorted(surest)]
+
+
+def _finding(
+    code: Code, rule: Rule, suspicion: Suspicion, line: int, end_line: int, twins: Counter[str]
+) -> Finding:
+    node, related = suspicion.node, list(suspicion.related)
+    if end_line - line >= MOST_LINES // 4:  # in a long statement, the node's own lines
+        line, end_line = getattr(node, "lineno", line), min(end_line, getattr(node, "end_lineno", end_line))
+    if suspicion.last is not None:
+        last = code.span(suspicion.last)[1]
+        if line <= last < line + MOST_LINES and code.function(suspicion.last) is code.function(node):
+            end_line = max(end_line, last)
+        else:
+            related.insert(0, suspicion.last)
+    end_line = min(end_line, line + MOST_LINES - 1)
+    places = [*((code.file, code.span(each)[0]) for each in related), *code.heat(node).callers]
+    others = (Related(file, at) for file, at in places if file != code.file or not line <= at <= end_line)
+    symbol, source = code.symbol(node), "\n".join(code.lines[line - 1 : end_line])
+    return Finding(
+        id=finding_id(rule.name, code.file, symbol, source, twins),
+        rule=rule.name,
+        file=code.file,
+        line=line,
+        end_line=end_line,
+        symbol=symbol,
+        confidence=suspicion.confidence,
+        ranks=(),
+        count=None,
+        size_bytes=None,
+        related=tuple(dict.fromkeys(others))[:MOST_RELATED],
+        evidence="static",
+        cost_ns=None,
+        share=None,
+        message=suspicion.message,
+        rewrite=rule.rewrite,
+        source=source,
+    )

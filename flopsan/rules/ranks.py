@@ -1,0 +1,99 @@
+"""One diagnosis from those of a job's ranks."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from flopsan.rules.claims import failure
+from flopsan.rules.engine import MOST_UNEXPLAINED, Cleared, Diagnosis, Unexplained, ranked
+from flopsan.rules.finding import Finding, finding_id
+from flopsan.rules.rule import Claim, RankClaim, Rule
+
+_SURENESS = ("unmeasured", "cleared", "confirmed")
+
+
+def merge_diagnoses(ranks: Sequence[Diagnosis], wall_ns: int, rules: Sequence[Rule]) -> Diagnosis:
+    """One finding for all the ranks that have it. It costs the mean over every rank, so shares add up."""
+    alike: dict[str, list[Finding]] = defaultdict(list)
+    cleared: dict[str, list[Cleared]] = defaultdict(list)
+    rest: Counter[Unexplained] = Counter()
+    for rank in ranks:
+        for finding in rank.findings:
+            alike[finding.id].append(finding)
+        for each in rank.cleared:
+            cleared[each.rule].append(each)
+        rest.update({replace(each, cost_ns=0, share=0.0): each.cost_ns for each in rank.unexplained})
+    findings = [_merged(own, len(ranks), wall_ns) for own in alike.values()]
+    warnings = [warning for rank in ranks for warning in rank.warnings]
+    for rule in rules:
+        notes = [rank.notes[rule.name] for rank in ranks if rule.name in rank.notes]
+        if rule.across and len(notes) > 1:
+            try:
+                for claim in rule.across.compare(notes):
+                    findings = _carved(findings, rule.name, rule.across.within, claim, wall_ns)
+            except Exception as error:
+                warnings.append(failure(rule, error))
+    judged = sorted(
+        (each for rank in ranks for each in rank.judged), key=lambda each: _SURENESS.index(each.verdict)
+    )
+    return Diagnosis(
+        ranked(findings),
+        tuple(max(own, key=lambda each: each.share) for own in cleared.values() if len(own) == len(ranks)),
+        tuple(
+            replace(each, cost_ns=ns // len(ranks), share=ns / len(ranks) / wall_ns)
+            for each, ns in rest.most_common(MOST_UNEXPLAINED)
+        ),
+        tuple({each.id: each for each in judged}.values()),
+        tuple(warnings),
+        {},
+    )
+
+
+def _merged(own: Sequence[Finding], ranks: int, wall_ns: int) -> Finding:
+    def mean(values: list[int | None]) -> int | None:
+        return None if None in values else sum(filter(None, values)) // len(values)
+
+    cost_ns = sum(each.cost_ns or 0 for each in own) // ranks or None
+    return replace(
+        ranked(own)[0],
+        ranks=tuple(rank for each in own for rank in each.ranks),
+        count=mean([each.count for each in own]),
+        size_bytes=mean([each.size_bytes for each in own]),
+        cost_ns=cost_ns,
+        share=cost_ns and cost_ns / wall_ns,
+    )
+
+
+def _carved(findings: list[Finding], rule: str, within: str, claim: RankClaim, wall_ns: int) -> list[Finding]:
+    """The claim's cost is taken from the findings of `within`, each in proportion."""
+    whole_ns = sum(each.cost_ns or 0 for each in findings if each.rule == within)
+    cost_ns, place = int(min(claim.cost_ns, whole_ns)), claim.place
+    if cost_ns < Claim.smallest_share * wall_ns:
+        return findings
+    kept = [each for each in findings if each.rule != within or not each.cost_ns]
+    for each in findings:
+        left_ns = (each.cost_ns or 0) * (whole_ns - cost_ns) // whole_ns
+        if each.rule == within and left_ns >= Claim.smallest_share * wall_ns:
+            kept.append(replace(each, cost_ns=left_ns, share=left_ns / wall_ns))
+    finding = Finding(
+        id=finding_id(rule, place.file if place else None, claim.symbol, claim.source, Counter()),
+        rule=rule,
+        file=place.file if place else None,
+        line=place.line if place else None,
+        end_line=place.end_line if place else None,
+        symbol=claim.symbol,
+        confidence="high",
+        ranks=(claim.rank,),
+        count=None,
+        size_bytes=None,
+        related=(),
+        evidence="measured",
+        cost_ns=cost_ns,
+        share=cost_ns / wall_ns,
+        message=claim.message,
+        rewrite=None,
+        source=claim.source,
+    )
+    return [*kept, finding]
