@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +14,7 @@ from typing import Any
 
 from flopsan.agent.baseline import DEFAULT_NAME, read_baseline, write_baseline
 from flopsan.agent.check_cache import Cache
-from flopsan.agent.packs import Catalogue
+from flopsan.agent.packs import BUILT_IN, Catalogue
 from flopsan.agent.project_files import ProjectFiles
 from flopsan.agent.settings import Choice
 from flopsan.agent.suspects import Checked, Project
@@ -25,6 +26,7 @@ from flopsan.runtime.schema import SCHEMA_VERSION
 
 # Of a project's other files, the nearest are read for what they tell of those that are checked.
 MOST_CONTEXT_BYTES = 3_000_000
+UNIT_TEST = re.compile(r"(^|/)(tests?/(.*/)?(test_[^/]*|[^/]*_test)|conftest)\.py$")
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ def check_files(
     wanted = [
         each for file, result in results.items() for each in result.findings if choice.wants(each.rule, file)
     ]
+    wanted = [replace(each, confidence="low") if _is_a_tests(each, catalogue) else each for each in wanted]
     sure = [each for each in wanted if choice.is_sure(each.confidence, each.file or "")]
     sure.sort(key=lambda each: (-CONFIDENCES.index(each.confidence), each.file, each.line, each.rule))
     warnings = [*catalogue.warnings, *warnings_of(results, choice)]
@@ -75,6 +78,11 @@ def check_files(
         warnings.append("There are no Python files there, or all are excluded.")
     read = tuple(file for file, result in results.items() if not result.skipped)
     return Check(root, tuple(sure), read, tuple(warnings), len(wanted) - len(sure))
+
+
+def _is_a_tests(finding: Finding, catalogue: Catalogue) -> bool:
+    """Unit tests read tensors and take slow paths on purpose."""
+    return catalogue.origins[finding.rule] == BUILT_IN and bool(UNIT_TEST.search(finding.file or ""))
 
 
 def warnings_of(results: Mapping[str, Checked], choice: Choice) -> Iterator[str]:

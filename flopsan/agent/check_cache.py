@@ -10,6 +10,7 @@ from pathlib import Path
 from flopsan.errors import FlopsanError
 from flopsan.runtime import store
 
+BATCH = 200  # entries in one transaction
 WAIT_S = 2.0  # for another run to finish writing
 
 
@@ -56,6 +57,8 @@ class Cache:
     def put(self, name: str, stamp: bytes, value: bytes) -> None:
         if self._database:
             self._new.append((_key(name), digest(stamp, value), value))
+        if len(self._new) >= BATCH:
+            self.flush()
 
     def flush(self) -> None:
         if self._database:

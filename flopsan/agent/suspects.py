@@ -41,7 +41,6 @@ class Checked(Struct):
 class _Task(NamedTuple):
     file: str
     module: str
-    data: bytes
     context: bytes | None  # None for the first reading
 
 
@@ -60,48 +59,48 @@ class Project:
         self, files: Sequence[str], others: Sequence[str] = (), parallel: bool = True
     ) -> dict[str, Checked]:
         """`others` are read only for what they tell of `files`."""
-        sources, results = self._read([*files, *others])
-        modules = module_names(self.root, list(sources))
+        modules, stamps, results, size_bytes = module_names(self.root, [*files, *others]), {}, {}, 0
         ours = f"{reuse.stamp(self.catalogue.files)} {sys.version} {self.torch} {[*self.catalogue.origins]}"
-        stamps = {file: digest(os.fsencode(ours + modules[file]), data) for file, data in sources.items()}
+        for file in modules:
+            try:
+                stamps[file] = digest(os.fsencode(ours + modules[file]), data := self._read(file))
+                size_bytes += len(data)
+            except Unreadable as error:
+                results[file] = Checked(skipped=str(error))
         name = f"all {self.root} {digest(*map(os.fsencode, files)).hex()[:2]}"
-        whole = digest(*map(os.fsencode, (*files, "", *sources)), *stamps.values())
+        whole = digest(*map(os.fsencode, (*files, "", *stamps)), *stamps.values())
         if (kept := self.cache.get(name, whole)) is not None:
-            results.update(zip(sources, msgpack.decode(kept, type=list[Checked]), strict=True))
+            results.update(zip(stamps, msgpack.decode(kept, type=list[Checked]), strict=True))
         else:
-            count = min(cores(), sum(map(len, sources.values())) // BYTES_A_WORKER) if parallel else 1
+            count = min(cores(), size_bytes // BYTES_A_WORKER) if parallel else 1
             with contextlib.closing(Workers(self._work, count)) as workers, _deep_recursion():
-                results.update(_Passes(self, workers, sources, modules, stamps).run(set(files)))
-            self.cache.put(name, whole, msgpack.encode([results.get(file, Checked()) for file in sources]))
+                results.update(_Passes(self, workers, modules, stamps).run(set(files)))
+            self.cache.put(name, whole, msgpack.encode([results.get(file, Checked()) for file in stamps]))
         return {file: results[file] for file in files}
 
-    def _read(self, files: Sequence[str]) -> tuple[dict[str, bytes], dict[str, Checked]]:
-        sources, skipped = {}, {}
-        for file in files:
-            path = self.root / file
-            try:
-                file.encode()
-                if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
-                    raise OSError(0, "it is not a plain file")
-                with open(path, "rb") as source:
-                    sources[file] = source.read(MOST_BYTES + 1)
-            except UnicodeError:
-                skipped[file] = Checked(skipped="its name is not valid UTF-8")
-            except OSError as error:
-                skipped[file] = Checked(skipped=str(error.strerror).lower())
-        return sources, skipped
+    def _read(self, file: str) -> bytes:
+        path = self.root / file
+        try:
+            file.encode()
+            if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+                raise Unreadable("it is not a plain file")
+            with open(path, "rb") as source:
+                return source.read(MOST_BYTES + 1)
+        except UnicodeError:
+            raise Unreadable("its name is not valid UTF-8") from None
+        except OSError as error:
+            raise Unreadable(str(error.strerror).lower()) from None
 
     def _work(self, task: _Task) -> bytes:
         """A `Summary` from the first reading and a `Checked` from the second, or why there is none."""
         try:
+            data = self._read(task.file)
             if task.context is None:
-                return msgpack.encode(summarize(task.file, task.module, task.data))
+                return msgpack.encode(summarize(task.file, task.module, data))
             context = msgpack.decode(task.context, type=Context)
-            code = Code(
-                task.file, task.module, task.data, context, self.torch, self.hot_lines.get(task.file, ())
-            )
+            code = Code(task.file, task.module, data, context, self.torch, self.hot_lines.get(task.file, ()))
             findings, warnings, failures = check_code(code, self.catalogue.rules)
-            return msgpack.encode(Checked(self.confirm(task.data, findings), warnings, failures))
+            return msgpack.encode(Checked(self.confirm(data, findings), warnings, failures))
         except Unreadable as error:
             return msgpack.encode(str(error))
         except RecursionError:
@@ -114,16 +113,13 @@ class Project:
 class _Passes:
     project: Project
     workers: Workers[_Task, bytes]
-    sources: Mapping[str, bytes]
     modules: Mapping[str, str]
     stamps: Mapping[str, bytes]
 
     def run(self, wanted: Collection[str]) -> Iterator[tuple[str, Checked]]:
         summaries, files = {}, {module: file for file, module in self.modules.items()}
-        largest_first = sorted(self.sources, key=lambda file: -len(self.sources[file]))
-        for file, result in self._each(
-            "Reading", ((file, None) for file in largest_first), len(self.sources)
-        ):
+
+        for file, result in self._each("Reading", ((file, None) for file in self.stamps), len(self.stamps)):
             summary = msgpack.decode(result, type=Summary | str)
             if isinstance(summary, str):
                 yield file, Checked(skipped=summary)
@@ -152,7 +148,7 @@ class _Passes:
 
         def missing() -> Iterator[_Task]:
             for file, context in wanted:
-                task = _Task(file, self.modules[file], self.sources[file], context)
+                task = _Task(file, self.modules[file], context)
                 if (result := cache.get(*key(task))) is None:
                     yield task
                 else:

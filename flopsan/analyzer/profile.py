@@ -124,9 +124,11 @@ class Profile:
         """The events of the profiled steps that `mask` marks."""
         return positions(mask & self.in_steps)
 
-    def named(self, *patterns: str) -> Ids:
+    def named(self, *patterns: str, on_device: bool | None = None) -> Ids:
         """The outermost ops, ranges, kernels and calls of the steps with these names. `*` is anything."""
         matching = self.events.name.where(lambda name: any(fnmatchcase(name, each) for each in patterns))
+        if on_device is not None:
+            matching = matching & (self.events.kind.isin(DEVICE_KINDS) == on_device)
         return self.forest.tops(self.where(matching))
 
     def frame(self, table: str = "events") -> pd.DataFrame:

@@ -14,7 +14,6 @@ from flopsan.rules.examples import Example, Trace
 from flopsan.rules.rule import Claim, Rule, Suspicion
 from flopsan.rules.simulator import Simulator
 from flopsan.rules.statements import claims_at
-from flopsan.runtime.schema import DEVICE_KINDS
 from flopsan.runtime.toml_file import convert
 
 Names = str | list[str]
@@ -61,8 +60,7 @@ class _Rule(msgspec.Struct, forbid_unknown_fields=True):
     def find(self, profile: Profile) -> Iterator[Claim]:
         """The share is of all that match, so a finding is not lost by being spread over several lines."""
         for patterns, on_device in ((self.op, False), (self.kernel, True)):
-            ids = profile.named(*_listed(patterns))
-            ids = ids[profile.events.kind[ids].isin(DEVICE_KINDS) == on_device]
+            ids = profile.named(*_listed(patterns), on_device=on_device)
             claims = list(claims_at(profile, ids, self.message, confidence=self.confidence, smallest_share=0))
             if sum(profile.cost_ns(each.slices) for each in claims) >= self.share * profile.total_ns:
                 yield from claims

@@ -35,7 +35,8 @@ class Model(nn.Module):
         noise = torch.randn(300, 300).sin().mean()
         filled = torch.ones(300, 300).cumsum(0)
         filled[0, 0] = x.mean()
-        x = self.layers(x) + noise + filled.cos().mean()
+        x = nn.functional.silu(self.layers(x), inplace=True)  # inplace-clone
+        x = x + noise + filled.cos().mean()
         scores = torch.einsum("bid,bjd->bij", x, x) / 4  # manual-attention
         x = torch.bmm(scores.softmax(-1), x)
         x = self.library(x, x, x)[0]  # manual-attention
@@ -58,6 +59,8 @@ for batch in torch.utils.data.DataLoader(Data(), batch_size=2):
     rows = torch.zeros(1, 999)
     for _ in range(40):
         rows = torch.cat([rows, torch.ones(1, 999)])  # cat-in-loop
+    for row in range(200):  # python-loop
+        rows[row % 9, row] += 1
     best = copy.deepcopy(model)  # host-overhead
     torch.save(rows.repeat(20, 1), "rows.pt")  # checkpoint-stall
     collect()  # collector-in-loop
@@ -67,7 +70,7 @@ for batch in torch.utils.data.DataLoader(Data(), batch_size=2):
 def claims_of(project, script, arguments=()):
     job = resolve_job(script, arguments, cwd=project.folder)
     profile = job_profile(capture(job, store.new_run(job.root), 10, 0, no_progress), job.root, script)
-    return {rule.name: list(rule.find(profile)) for rule in RULES if not rule.needs_gpu}
+    return {rule.name: list(rule.find(profile)) for rule in RULES if rule.find and not rule.needs_gpu}
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +90,7 @@ def marked(rule):
     [
         rule.name
         for rule in RULES
-        if not rule.needs_gpu and rule.name not in ("host-overhead", "plan-rebuild")
+        if rule.find and not rule.needs_gpu and rule.name not in ("host-overhead", "plan-rebuild")
     ],
 )
 def test_a_rule_claims_its_planted_lines_and_no_other(planted, rule):

@@ -63,7 +63,9 @@ class Code:
         by_name, by_word = defaultdict(list), defaultdict(list)
         for call in self.nodes(ast.Call):
             callee = self.value(call.func)
-            for name in {callee.name, callee.path} - {""}:
+            is_unbound = isinstance(call.func, ast.Name) and call.func not in self._facts.origins
+            starred = (f"{star}.{last_name(call)}" for star in self._facts.stars if is_unbound)
+            for name in {callee.name, callee.path, *starred} - {""}:
                 by_name[name].append(call)
             word = callee.name.rpartition(".")[2] if isinstance(call.func, ast.Name) else ""
             by_word[word if callee.kind == "reference" and word else last_name(call.func)].append(call)
@@ -128,8 +130,7 @@ class Code:
         """What a name was last given, on any path. Within the file, also through parameters and returns."""
         if isinstance(node, ast.Call):
             scope = self._facts.scopes.get(self.name(node).removeprefix(f"{self.module}."))
-            returns = (each for each in scope.nodes if isinstance(each, ast.Return)) if scope else ()
-            return [each.value for each in returns if each.value]
+            return [*scope.returns] if scope else []
         found: list[ast.AST] = []
         for origin in self._facts.origins.get(node, ()):
             found += self._passed(origin) if isinstance(origin, ast.arg) else [origin]

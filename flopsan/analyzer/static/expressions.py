@@ -5,8 +5,10 @@ from __future__ import annotations
 import ast
 import builtins
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from typing import Any
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
 from flopsan.analyzer.static import library
@@ -35,11 +37,20 @@ from flopsan.analyzer.static.values import (
 LONGEST_PATH = 5  # in steps
 LONGEST_CONSTANT = 60
 BUILTINS = {name: Value("reference", f"builtins.{name}", varies=FIXED) for name in dir(builtins)}
+# What these names are when a `*` has brought them in.
+CUSTOMARY = {
+    **{name: name for name in ("torch", "gc", "math", "cv2")},
+    **{"nn": "torch.nn", "F": "torch.nn.functional", "np": "numpy", "dist": "torch.distributed"},
+    **{"optim": "torch.optim", "DataLoader": "torch.utils.data.DataLoader", "deepcopy": "copy.deepcopy"},
+}
 # These run their first argument.
 RUNNERS = ("checkpoint", "_gradient_checkpointing_func")
 # These return their arguments, wrapped for the job's devices.
 PREPARERS = ("prepare", "setup", "setup_module", "setup_dataloaders", "prepare_model")
-_OF_CONTAINERS = frozenset(name for kind in (list, dict, str, set) for name in dir(kind)) - {"update"}
+_OF_CONTAINERS = frozenset(name for kind in (list, dict, str, set) for name in dir(kind)) - {
+    "update",
+    "encode",
+}
 
 
 class Evaluator:
@@ -50,7 +61,6 @@ class Evaluator:
         self.module, self.answers, self.on_host = module, answers, on_host
         self.facts = Facts()
         self.questions: dict[str, None] = {}
-        self.has_star_import = False
         self._package = module.partition(".")[0]
         self._readers: dict[type, Callable[[Any], Value]] = {
             getattr(ast, name[1:]): getattr(self, name) for name in dir(Evaluator) if name[1:2].isupper()
@@ -61,12 +71,11 @@ class Evaluator:
         return self.site.scope
 
     def value(self, node: ast.expr) -> Value:
-        kind, facts = type(node), self.facts
-        facts.sites[node] = self.site
-        found = facts.values[node] = self._readers.get(kind, self._other)(node)
-        if kind is not ast.Constant:
+        kind, facts, site = type(node), self.facts, self.site
+        found = facts.values[node] = (self._readers.get(kind) or self._other)(node)
+        if self.answers is not None:
+            facts.sites[node] = site
             facts.by_type[kind].append(node)
-            self.site.scope.nodes.append(node)
         return found
 
     def inside(self, frame: Loop | Guard, node: ast.expr) -> Value:
@@ -108,13 +117,7 @@ class Evaluator:
         return Value(varies=max((each.varies for each in values), default=FIXED))
 
     def _Constant(self, node: ast.Constant) -> Value:
-        constant = node.value
-        if isinstance(constant, str):
-            fits = len(constant) <= LONGEST_CONSTANT and constant.isascii()
-            return Value("text", constant=constant if fits else None, varies=FIXED)
-        if isinstance(constant, (int, float)):
-            return Value("number", constant=constant if abs(constant) < 2**63 else None, varies=FIXED)
-        return NONE
+        return _constant(node.value) if isinstance(node.value, (str, int, float)) else NONE
 
     def _JoinedStr(self, node: ast.JoinedStr) -> Value:
         self._other(node)
@@ -126,8 +129,11 @@ class Evaluator:
             return binding.value
         if node.id in BUILTINS:
             return BUILTINS[node.id]
+        if self.facts.stars and node.id in CUSTOMARY:
+            self.facts.imports.add(CUSTOMARY[node.id].partition(".")[0])
+            return self.reference(CUSTOMARY[node.id])
         guess = by_name(node.id) or UNKNOWN
-        return self.ask(f"{self.module}.{node.id}", guess) if self.has_star_import else guess
+        return self.ask(f"{self.module}.{node.id}", guess) if self.facts.stars else guess
 
     def _Attribute(self, node: ast.Attribute) -> Value:
         base, name = self.value(node.value), node.attr
@@ -150,6 +156,8 @@ class Evaluator:
             guess = replace(guess, varies=FIXED) if own or base.varies == FIXED else guess
         elif base.role == "batch" or base.grad:
             guess = replace(guess, role=base.role, grad=base.grad)
+        if base.device == "cpu":  # what a tokenizer returns
+            guess = replace(guess, device="cpu")
         if base.name and base.kind != "reference":
             guess = replace(guess, name=f"{base.name}.{name}") if guess.kind == "unknown" else guess
         if not base.path:
@@ -340,6 +348,13 @@ class Evaluator:
                 found = tuple_of(args) if len(args) > 1 else args[0]
         elif callee.kind == "reference":
             found = library.function_result(callee.name, args, keywords, self.on_host)
+            if (
+                found
+                and found.is_tensor
+                and callee.name.startswith("torch.")
+                and self.scope.summary.parameters
+            ):
+                self.scope.summary.takes_tensors |= found.varies == DATA
             if callee.name == "torch.autograd.backward":
                 self.scope.summary.backwards.append(self.site.frames)
             elif callee.name == "builtins.super" and self.scope.owner:
@@ -356,6 +371,8 @@ class Evaluator:
 
     def _result(self, name: str, callee: Value, args: list[Value], keywords: dict[str, Value]) -> Value:
         varies = max((each.varies for each in (*args, *keywords.values())), default=DATA)
+        if "return_tensors" in keywords:
+            return Value(device="cpu")
         if name[:1].isupper() and callee.kind == "reference":
             entries = {key: pruned(each, 0) for key, each in keywords.items()}
             guess = replace(by_name(name) or Value("object"), name=callee.name, items=entries)
@@ -419,13 +436,23 @@ class Evaluator:
             return
         if not callee.path and callee.kind != "module":
             callee = replace(callee, path=f"?|.{name}")
-        if name in _OF_CONTAINERS and not callee.path.endswith(f"|()|.{name}"):
+        if name in _OF_CONTAINERS and callee.kind != "reference" and not callee.path.endswith(f"|()|.{name}"):
             return
         known = args[: next((at for at, each in enumerate(node.args) if type(each) is ast.Starred), None)]
         site = self.site
         site.scope.summary.calls.append(
-            CallSite(node.lineno, pruned(callee, 0), known, keywords, site.frames, site.no_grad)
+            CallSite(
+                node.lineno, pruned(callee, 0), msgpack.encode((known, keywords)), site.frames, site.no_grad
+            )
         )
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _constant(constant: str | float) -> Value:
+    if isinstance(constant, str):
+        fits = len(constant) <= LONGEST_CONSTANT and constant.isascii()
+        return Value("text", constant=constant if fits else None, varies=FIXED)
+    return Value("number", constant=constant if abs(constant) < 2**63 else None, varies=FIXED)
 
 
 def spread(value: Value) -> dict[str, Value]:

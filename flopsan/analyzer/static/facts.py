@@ -33,7 +33,7 @@ class Scope:
     summary: FunctionSummary
     names: dict[str, Binding] = field(default_factory=dict)
     tests: dict[str, ast.expr] = field(default_factory=dict)  # names that hold a condition
-    nodes: list[ast.AST] = field(default_factory=list)
+    returns: list[ast.expr] = field(default_factory=list)
     _undo: dict[str, Binding | None] | None = None
 
     def find(self, name: str) -> Binding | None:
@@ -97,3 +97,4 @@ class Facts:
     by_type: dict[type, list[ast.AST]] = field(default_factory=lambda: defaultdict(list))
     scopes: dict[str, Scope] = field(default_factory=dict)
     imports: set[str] = field(default_factory=set)
+    stars: list[str] = field(default_factory=list)  # the modules that `*` is imported from

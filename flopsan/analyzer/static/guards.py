@@ -13,7 +13,7 @@ from flopsan.analyzer.static.hints import dotted, last_name
 _BY_NAME = {
     "debug": re.compile(
         r"debug|verbose|isenabledfor|sanity|anomal|profil(e|ing)|visuali[sz]|^(show|plot|trace|dump)(_|$)"
-        r"|^(check|validate|assert|verify)_|_checks?$|strict|dry_run"
+        r"|^(check|validate|assert|verify)_(?!version)|_checks?$|strict|dry_run"
     ),
     "export": re.compile(r"onnx|is_tracing|is_scripting|is_exporting|^export"),
     "periodic": re.compile(
@@ -129,7 +129,17 @@ def _fills_what_it_tests(test: ast.expr, body: Sequence[ast.stmt]) -> bool:
     if not stored.isdisjoint(names):
         return True
     # `if self.table is None: self._build_table()`
-    return "()" in stored and any(re.search(r"cache|initiali[sz]ed|_index$|built", each) for each in names)
+    if "()" in stored and any(re.search(r"cache|initiali[sz]ed|_index$|built", each) for each in names):
+        return True
+    # `if length > self.table.size(0): self.extend(length)`
+    outgrown = isinstance(test, ast.Compare) and isinstance(test.ops[0], (ast.Gt, ast.Lt, ast.GtE, ast.NotEq))
+    return (
+        outgrown
+        and len(body) == 1
+        and stored == {"()"}
+        and "self" in names
+        and bool(names & {"size", "shape"})
+    )
 
 
 def _stored(statement: ast.stmt) -> list[str]:

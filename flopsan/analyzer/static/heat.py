@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -52,7 +53,7 @@ SETTING_UP = re.compile(
     r"(^|_)(init|initialize|setup|configure|register|warn|deprecate|pretrained|reset_parameters)(_|$)"
 )
 NOT_A_STEP = re.compile(
-    r"(^|_)(main|test|load|save|convert|export|import|build|create|make|from|parse|print|plot|draw|show|dump"
+    r"(^|_)(main|test|load|save|convert|export|import|build|create|make|from_(config|file|dict|json)|parse|print|plot|draw|show|dump"
     r"|visuali[sz]e|summary|repr|str|check|validate|verify|assert|state_dict|fuse|merge|unmerge|prune|resize"
     r"|tie|quantize|calibrate|benchmark|debug|set|enable|disable|download|write|read|log|reset|wrap|patch)(_|$)"
 )
@@ -69,20 +70,24 @@ def link(
     calls: dict[Key, list[Call]] = defaultdict(list)
     for call in linker.calls:
         calls[call.caller].append(call)
-    loops = _Loops(linker, calls).by_module()
-    heats = _spread(names, calls, loops)
+    loops = _Loops(linker, calls)
+    heats = _spread(names, calls, loops.kinds, loops.drivers)
     for module in filter(wanted.__contains__, summaries):
         summary = summaries[module]
-        answers = ((path, linker.answer(path, module)) for path in summary.questions)
+        answers = (
+            (path, linker.answer(path, module))
+            for path in zlib.decompress(summary.questions).decode().splitlines()
+        )
         yield (
             module,
             Context(
                 {path: each for path, each in answers if each.kind != "unknown" or each.role},
                 {name: heats[Key(module, name)] for name in summary.functions},
-                loops[module],
+                loops.kinds[module],
                 [name for name in summary.classes if linker.is_module(Key(module, name))],
             ),
         )
+        linker.forget(module)
 
 
 def _functions(names: Names) -> Iterator[tuple[Key, FunctionSummary]]:
@@ -96,15 +101,15 @@ class _Loops:
     def __init__(self, linker: Linker, calls: Mapping[Key, list[Call]]) -> None:
         self._linker, self._calls = linker, calls
         self._does: dict[Key, set[str]] = {}
-        self._loops: dict[str, dict[int, str]] = defaultdict(dict)
-
-    def by_module(self) -> dict[str, dict[int, str]]:
-        for key, _ in _functions(self._linker.names):
+        self.kinds: dict[str, dict[int, str]] = defaultdict(dict)  # by module and line
+        for key, _ in _functions(linker.names):
             self._doings(key, 0)
-        return self._loops
+            linker.forget(key.module)
+        # The functions that run such a loop. The rest of their code is for the whole job or request.
+        self.drivers = {key for key, doings in self._does.items() if doings & {"steps", "loop"}}
 
     def _doings(self, key: Key, depth: int) -> set[str]:
-        """What one call of a function does: "update", "backward", "model", and "steps" for a whole loop."""
+        """What one call of a function does: "update", "backward", "model", or a whole "loop" or "steps"."""
         function = self._linker.names.function(key)
         if key in self._does or function is None or depth > 50:
             return self._does.get(key, set())
@@ -140,16 +145,16 @@ class _Loops:
             elif doings:
                 kind = "epoch" if "steps" in doings else "model"
             if kind:
-                self._loops[key.module][loop.line] = kind
+                self.kinds[key.module][loop.line] = kind
                 # Micro-batches are part of a step, and the tokens of one request part of a loop over
                 # requests.
                 whole = over_batches or "update" in doings or kind == "epoch"
-                note(loop.frames, ["steps"] if whole else doings)
+                note(loop.frames, ["steps"] if whole else doings | {"loop"} if kind == "model" else doings)
         self._does[key] = inside[0]
         return inside[0]
 
 
-def _entry(names: Names, key: Key, function: FunctionSummary, called: bool) -> Heat:
+def _entry(names: Names, key: Key, function: FunctionSummary, called: bool, may_be_hot: bool) -> Heat:
     """How often a function runs, leaving aside the calls of it that are in sight."""
     name = key.name.rpartition(".")[2]
     if key.name == MODULE_LEVEL or _is_cached(function):
@@ -165,9 +170,9 @@ def _entry(names: Names, key: Key, function: FunctionSummary, called: bool) -> H
         # Transforms are modules too.
         in_input = any(re.search(r"transforms\.|Transform$|Augment", each) for each in lineage)
         return Heat(HOT, f"under {key.name}", in_input=in_input)
-    if called or SETTING_UP.search(name) or name.startswith(("test", "main")):
+    if called or SETTING_UP.search(name) or name.startswith(("test", "main")) or key.module.endswith(".init"):
         return Heat(ONCE, "once")
-    if function.takes_tensors and not NOT_A_STEP.search(name):
+    if may_be_hot and not NOT_A_STEP.search(name):
         return Heat(LIKELY, f"whenever {key.name} is called")
     return Heat(UNKNOWN_HEAT)
 
@@ -181,10 +186,25 @@ def _rank(heat: Heat) -> tuple[int, bool, int]:
 
 
 def _spread(
-    names: Names, calls: Mapping[Key, list[Call]], loops: Mapping[str, dict[int, str]]
+    names: Names,
+    calls: Mapping[Key, list[Call]],
+    loops: Mapping[str, dict[int, str]],
+    drivers: Collection[Key],
 ) -> dict[Key, Heat]:
     called = {each for own in calls.values() for call in own for each in call.targets if each != call.caller}
-    heats = {key: _entry(names, key, function, key in called) for key, function in _functions(names)}
+    # With the rest of its project in sight, a function that nothing calls is more likely idle than hot.
+    together = {
+        each for module in names.summaries if (own := names.imported(module)) for each in (module, *own)
+    }
+    on_tensors = {key for key, function in _functions(names) if function.takes_tensors}
+    on_tensors |= {
+        key for key, own in calls.items() if any(on_tensors.intersection(each.targets) for each in own)
+    }
+    may_be_hot = {key for key in on_tensors if key.module not in together and key not in drivers}
+    heats = {
+        key: _entry(names, key, function, key in called, key in may_be_hot)
+        for key, function in _functions(names)
+    }
     waiting = list(calls)
     while waiting:
         changed: dict[Key, None] = {}
@@ -193,7 +213,7 @@ def _spread(
             for call in calls.get(caller, ()):
                 heat = heat_at(call.site.frames, loops[caller.module], heats[caller], file)
                 for target in call.targets:
-                    reached = _reached(names, heat, call, target)
+                    reached = _reached(names, heat, call, target, target in drivers)
                     if _rank(reached) > _rank(heats[target]):
                         callers = ((file, call.site.line), *heat.callers)[:SHOWN_CALLERS]
                         heats[target], changed[target] = replace(reached, callers=callers), None
@@ -203,12 +223,12 @@ def _spread(
     return heats
 
 
-def _reached(names: Names, heat: Heat, call: Call, target: Key) -> Heat:
+def _reached(names: Names, heat: Heat, call: Call, target: Key, is_driver: bool) -> Heat:
     function = names.function(target)
     if function is not None and _is_cached(function):
         return Heat(RARE, "when its cache misses")
     doubt = heat.doubt + call.guessed
-    if heat.warm and (doubt > MOST_DOUBT or SETTING_UP.search(target.name.rpartition(".")[2])):
+    if heat.warm and (is_driver or doubt > MOST_DOUBT or SETTING_UP.search(target.name.rpartition(".")[2])):
         return Heat(UNKNOWN_HEAT, in_input=heat.in_input)
     return replace(heat, doubt=doubt) if call.guessed else heat
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 
@@ -68,11 +69,16 @@ TENSOR_ONLY = _words(
 )
 # numpy's arrays have these too.
 _ARRAY_METHODS = _words(
-    "view reshape transpose squeeze flatten sum mean any all max min argmax argmin cumsum nonzero abs "
-    "float half bool int expand repeat clone norm chunk"
+    "view reshape transpose squeeze flatten sum mean any all max min argmax argmin cumsum nonzero repeat"
 )
+# And a module or a pattern has some of these.
+_SHARED_METHODS = _words("float half bool int expand clone norm chunk abs")
 _COUNTS = _words("numel dim ndimension nelement stride element_size")
 _SCALARS = _words("item data_ptr equal allclose get_device")
+# Methods of a tensor, or of a subclass, that give no tensor.
+_NOT_AN_OP = re.compile(
+    r"^_|storage|^(get|has|register|record|local)_|shard|metadata|^(backward|wait|keys|items|get)$"
+)
 _NO_TENSOR = _words(
     "no_grad inference_mode enable_grad autocast finfo iinfo Generator load save manual_seed jit ops cuda "
     "promote_types result_type vmap func export Stream Event"
@@ -251,7 +257,11 @@ def method_result(
         kind = "tensor" if base.is_tensor or base.role == "batch" or name in ("cpu", "type_as") else base.kind
         dtype = dtype or ("" if typed else base.dtype)
         return replace(base, kind=kind, device=device or base.device, dtype=dtype, constant=None)
-    if not (base.is_tensor or name in TENSOR_ONLY or (name in _ARRAY_METHODS and not has_arrays)):
+    may_be_array = has_arrays and not (base.device == "gpu" or base.grad)
+    is_op = name in TENSOR_ONLY or name in _SHARED_METHODS or (name in _ARRAY_METHODS and not may_be_array)
+    if not (base.is_tensor or is_op):
+        return None
+    if _NOT_AN_OP.search(name) or (name == "type" and not args):
         return None
     return NUMBER if name in _SCALARS or name.startswith("is_") else _op(name, base, args, keywords)
 

@@ -40,13 +40,13 @@ class Call:
 class Linker:
     def __init__(self, names: Names) -> None:
         self.names = names
-        self._known: dict[tuple[str, str], Value] = {}
+        self._known: dict[str, dict[str, Value]] = defaultdict(dict)  # by module and path
         self._callers: dict[Key, list[Call]] = {}
         self._depth = 0
         self.calls: list[Call] = []
         # What a call reaches depends on what was passed in, and the reverse.
         for _ in range(2):
-            self.calls, self._known = list(self._calls()), {}
+            self.calls = list(self._calls())
             callers = defaultdict(list)
             for call in self.calls:
                 for target in () if call.guessed else call.targets:
@@ -54,17 +54,22 @@ class Linker:
             self._callers = dict(callers)
 
     def answer(self, path: str, module: str) -> Value:
-        if (found := self._known.get((path, module))) is not None:
+        known = self._known[module]
+        if (found := known.get(path)) is not None:
             return found
         if self._depth > DEEPEST:
             return UNKNOWN
-        self._known[path, module] = UNKNOWN  # should it depend on itself
+        known[path] = UNKNOWN  # should it depend on itself
         self._depth += 1
         before, _, step = path.rpartition("|")
         found = self._step(self.answer(before, module), step, module) if before else self._root(path, module)
         self._depth -= 1
-        self._known[path, module] = found
+        known[path] = found
         return found
+
+    def forget(self, module: str) -> None:
+        """Most answers are for one module alone, so keeping them all would only fill memory."""
+        self._known.pop(module, None)
 
     def resolve(self, value: Value, module: str) -> Value:
         """A value of a summary, with all that the project adds to it."""
@@ -114,19 +119,18 @@ class Linker:
         parameters = function.parameters[bool(function.owner and "staticmethod" not in function.decorators) :]
         at = parameters.index(parameter) if parameter in parameters else len(parameters)
         for call in calls[:MOST_CALLERS]:
-            site = call.site
+            args, given = call.site.arguments()
+            module = call.caller.module
             keywords = (
-                self.resolve(Value("dict", items=site.keywords), call.caller.module)
-                if (parameter == REST or REST in site.keywords)
-                else None
+                self.resolve(Value("dict", items=given), module) if REST in (parameter, *given) else None
             )
             if parameter == REST and keywords is not None:
                 extra = {
                     name: each for name, each in (keywords.items or {}).items() if name not in parameters
                 }
                 values.append(Value("dict", items=extra))
-            elif given := site.args[at] if at < len(site.args) else site.keywords.get(parameter):
-                values.append(self.resolve(given, call.caller.module))
+            elif value := args[at] if at < len(args) else given.get(parameter):
+                values.append(self.resolve(value, module))
             else:
                 default = self.resolve(function.defaults.get(parameter, UNKNOWN), key.module)
                 values.append((keywords and keywords.get(parameter)) or default)
@@ -149,7 +153,7 @@ class Linker:
         if key is not None and self.names.cls(key) is not None:
             return self._member(key, step[1:], skip=value.role == "super")
         if value.kind == "reference" and value.name:
-            return self._root(value.name + step, module)
+            return self.answer(value.name + step, module)
         return UNKNOWN
 
     def _member(self, cls: Key, name: str, skip: bool) -> Value:
@@ -206,6 +210,8 @@ class Linker:
                     )
                     if targets or runs_model:
                         yield Call(caller, site, targets, guessed, runs_model)
+            self.forget(module)
+        self._known.clear()
 
     def _on_model(self, site: CallSite, module: str) -> bool:
         holder = site.callee.path.rpartition("|")[0]
@@ -229,6 +235,8 @@ class Linker:
                 return (*filter(None, [found]), *overrides), len(overrides) > MOST_NAMESAKES
         elif not found and base.kind in ("unknown", "module") and not base.name and callee.kind == "unknown":
             namesakes = () if method in COMMON_METHODS else names.methods_named.get(method, ())
+            if method in names.function_names or "_" not in method.strip("_"):  # it may be any library's
+                namesakes = [each for each in namesakes if each.module in (module, *names.imported(module))]
             return tuple(namesakes) if len(namesakes) <= MOST_NAMESAKES else (), True
         return (found,) if found else (), False
 

@@ -53,6 +53,7 @@ class Names:
         """Both are by module."""
         self.summaries, self.files = summaries, files
         self._found: dict[tuple[str, str], Key | str] = {}
+        self._imported: dict[str, set[str]] = {}
         self._lineages: dict[Key, list[Key | str]] = {}
         # A script finds its neighbours, and a folder is put on the path, so any ending of a path may be a
         # name.
@@ -147,6 +148,17 @@ class Names:
         owners = list(self.ancestors(cls))[skip:]
         keys = (Key(each.module, f"{each.name}.{name}") for each, _ in owners)
         return next((key for key in keys if self.function(key) is not None), None)
+
+    def imported(self, module: str) -> set[str]:
+        """The project's modules that one imports, or imports from."""
+        if module not in self._imported:
+            found = (self.find(name, module) for name in self.summaries[module].imports)
+            self._imported[module] = {each.module for each in found if isinstance(each, Key)} - {module}
+        return self._imported[module]
+
+    @cached_property
+    def function_names(self) -> set[str]:
+        return {name for summary in self.summaries.values() for name in summary.functions if "." not in name}
 
     @cached_property
     def subclasses(self) -> dict[Key, list[Key]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,16 @@ from msgspec.structs import replace
 from flopsan.analyzer.static.expressions import Evaluator
 from flopsan.analyzer.static.facts import Binding, Function, Loop, Scope, Site
 from flopsan.analyzer.static.guards import ON_ERROR, Guard, sides
-from flopsan.analyzer.static.hints import CPU, GPU, by_annotation, by_name, dotted, last_name, moves_on
+from flopsan.analyzer.static.hints import (
+    CPU,
+    GPU,
+    MODULE,
+    by_annotation,
+    by_name,
+    dotted,
+    last_name,
+    moves_on,
+)
 from flopsan.analyzer.static.library import device_of
 from flopsan.analyzer.static.summary import MODULE_LEVEL, ClassSummary, FunctionSummary, Summary
 from flopsan.analyzer.static.values import (
@@ -42,7 +52,6 @@ class Reading(Evaluator):
         super().__init__(module, answers, on_host=not SETS_DEVICE.search(text))
         self._package_parts = module.split(".")[: None if is_package else -1]
         self._classes: dict[str, ClassSummary] = {}
-        self._stars: list[str] = []
         self._class = ""  # whose body is being read
         self._waiting: list[Scope] = []
         self._statements: dict[type, Callable[[Any], Guard | None]] = {
@@ -60,7 +69,14 @@ class Reading(Evaluator):
     def summary(self) -> Summary:
         functions = {name: scope.summary for name, scope in self.facts.scopes.items()}
         names = {name: each.value for name, each in self._top.names.items() if "." not in name}
-        return Summary(names, functions, self._classes, self._stars, list(self.questions))
+        return Summary(
+            names,
+            functions,
+            self._classes,
+            self.facts.stars,
+            sorted(self.facts.imports),
+            zlib.compress("\n".join(self.questions).encode(), 1),
+        )
 
     def _block(self, statements: Sequence[ast.stmt], *more: Loop | Guard, no_grad: bool = False) -> None:
         outer, facts = self.site, self.facts
@@ -68,7 +84,6 @@ class Reading(Evaluator):
         for statement in statements:
             self.site = facts.sites[statement] = Site(outer.scope, statement, around, no_grad)
             facts.by_type[type(statement)].append(statement)
-            outer.scope.nodes.append(statement)
             if guard := self._statements.get(type(statement), self._plain)(statement):
                 around = (*around, guard)
         self.site = outer
@@ -189,9 +204,9 @@ class Reading(Evaluator):
         self.facts.imports.update((module.partition(".")[0], module))
         for alias in node.names:
             if alias.name == "*":
-                self._stars.append(module)
-                self.has_star_import = True
+                self.facts.stars.append(module)
             else:
+                self.facts.imports.add(f"{module}.{alias.name}")
                 self._bind(
                     alias.asname or alias.name, self.reference(f"{module}.{alias.name}".lstrip(".")), None
                 )
@@ -272,7 +287,7 @@ class Reading(Evaluator):
                 return Value("reference", owner, varies=FIXED, path=owner)
             return self.ask(f"{owner}|()", Value("object", owner, varies=FIXED))
         declared, default = self._declared(argument.annotation), summary.defaults.get(name)
-        guess = declared
+        guess = declared if name != "batch_sizes" else Value("tensor", device="cpu")  # a PackedSequence's
         if declared.kind == "unknown":
             guess = by_name(name) or UNKNOWN
             if default is not None and default.kind in ("number", "text") and guess.kind != "device":
@@ -285,8 +300,10 @@ class Reading(Evaluator):
         if name == "batch":
             guess = replace(guess, role="batch")
         if declared.path:
-            return declared
+            return self._named(name, declared) if by_name(name) is MODULE else declared
         found = self.ask(f"{self.module}.{scope.name}:{name}", guess)
+        if found.varies == FIXED and found.kind == "number":  # the callers in sight are not all of them
+            found = replace(found, varies=SHAPES)
         if declared.kind not in ("unknown", "mixed", found.kind):
             return replace(guess, path=found.path)
         return found
@@ -305,6 +322,7 @@ class Reading(Evaluator):
     def _do_Return(self, node: ast.Return) -> None:
         if node.value:
             self.scope.summary.returns.append(pruned(self.value(node.value)))
+            self.scope.returns.append(node.value)
 
     # Control
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 
 from flopsan.analyzer.static.values import Value
 
@@ -50,10 +50,15 @@ class Heat(Struct, frozen=True, omit_defaults=True, gc=False):
 class CallSite(Struct, array_like=True, gc=False):
     line: int
     callee: Value
-    args: list[Value]
-    keywords: dict[str, Value]
+    packed_arguments: bytes  # most are never needed, and as objects they are most of a large project's memory
     frames: Frames
     no_grad: bool
+
+    def arguments(self) -> tuple[list[Value], dict[str, Value]]:
+        return _ARGUMENTS.decode(self.packed_arguments)
+
+
+_ARGUMENTS = msgpack.Decoder(tuple[list[Value], dict[str, Value]])
 
 
 class LoopSite(Struct, array_like=True, gc=False):
@@ -88,7 +93,8 @@ class Summary(Struct):
     functions: dict[str, FunctionSummary]
     classes: dict[str, ClassSummary]
     star_imports: list[str]
-    questions: list[str]  # each a `Value.path`
+    imports: list[str]  # qualified names
+    questions: bytes  # each a `Value.path`, one a line, and compressed
 
 
 class Context(Struct):

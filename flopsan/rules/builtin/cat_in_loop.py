@@ -108,7 +108,8 @@ def check(code: Code) -> Iterator[Suspicion]:
         over = code.value(getattr(loop, "iter", None))
         few = over.element.kind == "module" or isinstance(getattr(loop, "iter", None), (ast.List, ast.Tuple))
         few = few or (isinstance(over.constant, int) and over.constant < FEWEST_TURNS)
-        matters = code.heat(call).warm and (code.loop_kind(loop) or not is_read)
+        is_long = over.name == "builtins.range" or over.is_tensor or isinstance(loop, ast.While)
+        matters = code.heat(call).warm and (code.loop_kind(loop) or (is_long and not is_read))
         advice = (
             "Allocate it once at full size, and write into it."
             if is_read

@@ -59,7 +59,9 @@ def check(code: Code) -> Iterator[Suspicion]:
                 "thread."
             )
             yield Suspicion(call, message, "high" if heat.confidence == "high" else "low")
-    for call in code.calls(*SHARDED_SAVES) if code.torch >= ASYNC_FROM and not code.mentions("async") else ():
+    for call in (
+        code.calls(*SHARDED_SAVES) if code.torch >= ASYNC_FROM and not code.mentions("async_save") else ()
+    ):
         if code.heat(call).level != "once":
             yield Suspicion(
                 call,

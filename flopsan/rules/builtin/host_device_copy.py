@@ -113,7 +113,7 @@ def check(code: Code) -> Iterator[Suspicion]:
         if target == "cpu" or not heat.hot or heat.in_input:
             continue
         if (
-            value.role == "batch"
+            _is_batch(code, tensor)
             and value.device != "gpu"
             and _blocks(code, call)
             and _from_loader(code, call)
@@ -136,6 +136,16 @@ def check(code: Code) -> Iterator[Suspicion]:
             "loader pin_memory=True, and pass non_blocking=True.",
             related=others,
         )
+
+
+def _is_batch(code: Code, node: ast.expr) -> bool:
+    """What a loader yields, or failing that, what the training loop itself runs over."""
+    loops = [
+        each for each in code.loops(node) if isinstance(each, ast.For) and code.loop_kind(each) == "training"
+    ]
+    names = {dotted(each) for loop in loops for each in ast.walk(loop.target)}
+    whole = node.value if isinstance(node, ast.Subscript) else node
+    return code.value(node).role == "batch" or (isinstance(whole, ast.Name) and whole.id in names)
 
 
 def _blocks(code: Code, call: ast.Call) -> bool:

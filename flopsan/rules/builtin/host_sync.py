@@ -14,7 +14,7 @@ step through, and a mask that becomes `torch.where` can give NaN gradients.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from flopsan.rules import (
     Simulator,
     Suspicion,
     Trace,
+    dotted,
     how_often,
     last_name,
     units,
@@ -144,13 +145,19 @@ WAITING_OPS = {
 }
 CHECKED_ON_HOST = {"inv": "inv_ex", "inverse": "inv_ex", "cholesky": "cholesky_ex", "solve": "solve_ex"}
 AS_NUMBER = tuple(f"builtins.{name}" for name in ("int", "float", "bool", "max", "min", "range", "round"))
+REDUCTIONS = ("sum", "max", "min", "argmax", "argmin", "count_nonzero", "amax", "prod")
 TIMING = r"\btime\b|perf_counter|elapsed|[Tt]imer|benchmark|profil"
 
 
 def check(code: Code) -> Iterator[Suspicion]:
     if not code.imports("torch") and not code.mentions(r"\.backward\(|training_step"):
         return
-    for node, tensor, advice in (*_reads(code), *_tests(code), *_sized_by_data(code)):
+    for node, tensor, advice in (
+        *_reads(code),
+        *_tests(code),
+        *_sized_by_data(code),
+        *_indexed_by_data(code),
+    ):
         heat = code.heat(node)
         if heat.level in ("once", "rare") or heat.in_input or code.value(tensor).device == "cpu":
             continue
@@ -192,7 +199,10 @@ def _reads(code: Code) -> Iterator[Wait]:
     for call in code.calls(*AS_NUMBER):
         compares = last_name(call) in ("max", "min")
         for argument in call.args:
-            if code.value(argument).is_tensor and _is_computed(code, argument):
+            is_count = last_name(call) != "range" or (
+                code.value(argument).is_tensor and _is_reduced(code, argument)
+            )
+            if code.value(argument).is_tensor and _is_computed(code, argument) and is_count:
                 yield (
                     call,
                     argument,
@@ -205,7 +215,10 @@ def _reads(code: Code) -> Iterator[Wait]:
 
 
 def _may_be_array(code: Code, node: ast.expr) -> bool:
-    return any(code.value(each).kind == "array" for each in code.trail(node))
+    made = code.trail(
+        node, lambda each: not isinstance(each, ast.Call) or code.value(each.func).kind == "unknown"
+    )
+    return any(code.value(each).kind == "array" for each in made)
 
 
 def _is_computed(code: Code, node: ast.expr) -> bool:
@@ -223,13 +236,26 @@ def _tests(code: Code) -> Iterator[Wait]:
             tests += test.values
         elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
             tests.append(test.operand)
-        elif code.value(test).is_tensor and _is_computed(code, test):
+        elif code.value(test).is_tensor and _is_computed(code, test) and _is_truth(code, test):
             statement = code.statement(test)
             raises = isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Raise)
             if raises or isinstance(statement, ast.Assert):
                 yield test, test, "Check with torch._assert_async, or only while debugging."
             else:
                 yield test, test, "Python branches on it: use torch.where, or test less often."
+
+
+def _is_truth(code: Code, node: ast.expr) -> bool:
+    """Only a tensor of one element can be tested, so anything else is a wrong guess that it is a tensor."""
+    return code.value(node).dtype == "bool" or _is_reduced(code, node)
+
+
+def _is_reduced(code: Code, node: ast.expr) -> bool:
+    made = code.trail(node, lambda each: isinstance(each, ast.BinOp))
+    return any(
+        isinstance(each, ast.Call) and last_name(each) in REDUCTIONS and code.value(each).is_tensor
+        for each in made
+    )
 
 
 def _sized_by_data(code: Code) -> Iterator[Wait]:
@@ -250,17 +276,37 @@ def _sized_by_data(code: Code) -> Iterator[Wait]:
                 yield call, tensor, advice
         elif name != "where" or (is_torch and len(call.args) + len(call.keywords) == 1):
             yield call, tensor, advice
-    for node in code.nodes(ast.Subscript):
-        indices = node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]
-        for index in indices:
+    for call in code.calls("torch.arange", "torch.zeros", "torch.ones", "torch.empty"):
+        yield from _sizes(code, call, call.args)
+
+
+def _indexed_by_data(code: Code) -> Iterator[Wait]:
+    # With a number on its right, `x[mask] = ...` is a masked_fill.
+    stores = [each.targets[0] for each in code.nodes(ast.Assign) if code.value(each.value).is_tensor]
+    seen = set()
+    for node in (*code.nodes(ast.Subscript), *stores):
+        if not isinstance(node, ast.Subscript) or code.value(node.value).kind == "array":
+            continue
+        for index in node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]:
             mask = code.value(index)
-            compares = (
+            if isinstance(index, ast.Slice):
+                yield from _sizes(code, node, [each for each in (index.lower, index.upper) if each])
+            elif (mask.is_tensor and mask.dtype == "bool") or (
                 isinstance(index, ast.Compare) and mask.kind == "unknown" and code.value(node.value).is_tensor
+            ):
+                if (key := (code.function(index), dotted(index) or index)) not in seen:  # once for each mask
+                    yield node, index, f"The mask decides the result's size. {FIXED_SHAPE}"
+                seen.add(key)
+
+
+def _sizes(code: Code, node: ast.expr, sizes: Sequence[ast.expr]) -> Iterator[Wait]:
+    for size in sizes:
+        if code.value(size).is_tensor and _is_reduced(code, size):
+            yield (
+                node,
+                size,
+                f"{code.quote(size)} is a tensor, and is read to be a size. Work it out on the host.",
             )
-            if (compares or (mask.is_tensor and mask.dtype == "bool")) and code.value(
-                node.value
-            ).kind != "array":
-                yield node, index, f"The mask decides the result's size. {FIXED_SHAPE}"
 
 
 def _element_by_element(code: Code, node: ast.expr, tensor: ast.expr) -> bool:

@@ -187,7 +187,9 @@ def check(code: Code) -> Iterator[Suspicion]:
                 "are spare cores."
             )
             if not cheap:
-                yield Suspicion(call, message, "low" if once else "medium")
+                yield Suspicion(
+                    call, message, "low" if once or len(call.args) + len(call.keywords) < 2 else "medium"
+                )
         elif code.argument(call, "persistent_workers") is None and not code.mentions(
             "Iterable|streaming=True", call
         ):

@@ -35,6 +35,7 @@ MESSAGE = "This loop runs tensor ops {}. Do it for all at once, with indexing, b
 
 
 def check(code: Code) -> Iterator[Suspicion]:
+    found: set[ast.AST] = set()
     for loop in code.nodes(ast.For) if code.imports("torch") else ():
         over, heat = code.value(loop.iter), code.heat(loop)
         is_short = isinstance(loop.iter, (ast.List, ast.Tuple)) or (
@@ -60,7 +61,9 @@ def check(code: Code) -> Iterator[Suspicion]:
             or (by_class and over.device == "gpu")
         )
         message = MESSAGE.format("class by class" if by_class else "row by row")
-        yield Suspicion(loop, message, "medium" if sure else "low", last=loop.body[-1])
+        if found.isdisjoint(code.loops(loop)):
+            found.update([loop] * sure)
+            yield Suspicion(loop, message, "medium" if sure else "low", last=loop.body[-1])
 
 
 def _writes(code: Code, loop: ast.For) -> Iterator[ast.Subscript]:

@@ -121,7 +121,8 @@ def check(code: Code) -> Iterator[Suspicion]:
             f"{code.quote(call)} depends only on settings and shapes, but is computed {heat.when}. Compute "
             "it once for each shape, device and dtype.",
             "medium"
-            if heat.hot and not code.mentions(r"[Cc]ache(?!_position)", code.function(call))
+            if heat.hot
+            and not code.mentions(r"[Cc]ache(?!_position)|self\.\w+ = |register_buffer", code.function(call))
             else "low",
             related=others,
         )

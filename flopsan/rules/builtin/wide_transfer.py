@@ -24,7 +24,7 @@ from flopsan.rules.builtin.transfers import moves
 
 IMAGE = re.compile(r"(^|_)(im|img|imgs|images?|frames?|video|pixels|rgb)s?\d*($|_)")
 # After these an image no longer fits a byte.
-NEEDS_FLOAT = r"[Nn]ormali[sz]|\bmean\b|\bstd\b|interpolate|grid_sample|transform\w*\("
+NEEDS_FLOAT = r"[Nn]ormali[sz]|\bmean\b|\bstd\b|interpolate|grid_sample|transforms?\(|[Aa]ugment"
 
 
 def check(code: Code) -> Iterator[Suspicion]:
