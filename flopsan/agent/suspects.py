@@ -98,7 +98,16 @@ class Project:
             if task.context is None:
                 return msgpack.encode(summarize(task.file, task.module, data))
             context = msgpack.decode(task.context, type=Context)
-            code = Code(task.file, task.module, data, context, self.torch, self.hot_lines.get(task.file, ()))
+            cues = [rule.cues for rule in self.catalogue.rules if rule.check]
+            code = Code(
+                task.file,
+                task.module,
+                data,
+                context,
+                self.torch,
+                self.hot_lines.get(task.file, ()),
+                None if None in cues else list(filter(None, cues)),
+            )
             findings, warnings, failures = check_code(code, self.catalogue.rules)
             return msgpack.encode(Checked(self.confirm(data, findings), warnings, failures))
         except Unreadable as error:

@@ -80,6 +80,9 @@ class Rule:
     explains: Sequence[str] = ()  # if given, only the time that these rules claim at the statement
     needs_gpu: bool = False
     sure_with: Sequence[str] = ("ops",)  # without this evidence, finding nothing clears nothing
+    # For speed: outside warm code, `check` needs only the functions in which this regular expression occurs.
+    # With "" it needs none of them, and with None all.
+    cues: str | None = None
     valid: Sequence[Example] = ()
     invalid: Sequence[Example] = ()
     doc: str = ""

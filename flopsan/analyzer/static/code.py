@@ -5,9 +5,9 @@ from __future__ import annotations
 import ast
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fnmatch import fnmatchcase
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from flopsan.analyzer.static.facts import Function, Loop
 from flopsan.analyzer.static.guards import Guard
 from flopsan.analyzer.static.hints import last_name
-from flopsan.analyzer.static.parsing import parse
+from flopsan.analyzer.static.parsing import decode, parse, parse_without
 from flopsan.analyzer.static.reading import Reading
 from flopsan.analyzer.static.summary import HOT, RARELY, Context, Heat, Summary, heat_at
 from flopsan.analyzer.static.values import REST, UNKNOWN, Value
@@ -27,7 +27,34 @@ _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
 def summarize(file: str, module: str, data: bytes) -> Summary:
-    return Reading(*parse(data), module, file.endswith("__init__.py"), None).summary()
+    text = decode(data)
+    return Reading(parse(text), text, module, file.endswith("__init__.py"), None).summary()
+
+
+@lru_cache(maxsize=1024)
+def _choices(pattern: str) -> list[re.Pattern[str]]:
+    """`re` finds a plain word ten times as fast as it finds any of several, so they are sought one by one."""
+    if pattern.startswith("(?"):
+        return [re.compile(pattern)]
+    parts, depth = [""], 0
+    for token in re.findall(r"\\.|\[\^?\]?(?:\\.|[^\]])*\]|.", pattern, re.DOTALL):
+        depth += (token == "(") - (token == ")")
+        if token == "|" and not depth:
+            parts.append("")
+        else:
+            parts[-1] += token
+    return [re.compile(each) for each in parts]
+
+
+def _parse_cued(source: str, context: Context, cues: Sequence[str]) -> ast.Module:
+    patterns = [each for cue in cues for each in _choices(cue)]
+    meanings = "".join(f"{each}(\n" for each in context.aliases.values())
+    meant = [each for each in patterns if each.search(meanings)]
+    aliases = [
+        name for name, meaning in context.aliases.items() if any(each.search(f"{meaning}(") for each in meant)
+    ]
+    present = [each for each in (*patterns, *map(re.compile, aliases)) if each.search(source)]
+    return parse_without(source, context.idle, lambda body: any(each.search(body) for each in present))
 
 
 class Code:
@@ -41,10 +68,14 @@ class Code:
         context: Context,
         torch: tuple[int, int],
         hot_lines: Collection[int] = (),
+        cues: Sequence[str] | None = None,
     ) -> None:
-        """`hot_lines` are those that a run saw at its steps."""
+        """`hot_lines` are those that a run saw. Idle functions with none of `cues` are left out."""
         self.file, self.module, self.torch = file, module, torch
-        self.tree, self.source = parse(data)
+        self.source = decode(data)
+        self.tree = (
+            parse(self.source) if cues is None or hot_lines else _parse_cued(self.source, context, cues)
+        )
         self._context, self._hot_lines = context, hot_lines
         self._facts = Reading(
             self.tree, self.source, module, file.endswith("__init__.py"), context.answers
@@ -96,7 +127,7 @@ class Code:
             first, last = _lines(node)
             return bool(re.search(pattern, "\n".join(self.lines[first - 1 : last])))
         if pattern not in self._mentions:
-            self._mentions[pattern] = bool(re.search(pattern, self.source))
+            self._mentions[pattern] = any(each.search(self.source) for each in _choices(pattern))
         return self._mentions[pattern]
 
     def imports(self, module: str) -> bool:

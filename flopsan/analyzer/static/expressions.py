@@ -62,9 +62,6 @@ class Evaluator:
         self.facts = Facts()
         self.questions: dict[str, None] = {}
         self._package = module.partition(".")[0]
-        self._readers: dict[type, Callable[[Any], Value]] = {
-            getattr(ast, name[1:]): getattr(self, name) for name in dir(Evaluator) if name[1:2].isupper()
-        }
 
     @property
     def scope(self) -> Scope:
@@ -72,7 +69,7 @@ class Evaluator:
 
     def value(self, node: ast.expr) -> Value:
         kind, facts, site = type(node), self.facts, self.site
-        found = facts.values[node] = (self._readers.get(kind) or self._other)(node)
+        found = facts.values[node] = _READERS.get(kind, Evaluator._other)(self, node)
         if self.answers is not None:
             facts.sites[node] = site
             facts.by_type[kind].append(node)
@@ -445,6 +442,12 @@ class Evaluator:
                 node.lineno, pruned(callee, 0), msgpack.encode((known, keywords)), site.frames, site.no_grad
             )
         )
+
+
+# Bound methods would make a cycle, and keep each file's tree alive until a collection.
+_READERS: dict[type, Callable[[Evaluator, Any], Value]] = {
+    getattr(ast, name[1:]): method for name, method in vars(Evaluator).items() if name[1:2].isupper()
+}
 
 
 @lru_cache(maxsize=4096, typed=True)

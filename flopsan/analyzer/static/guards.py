@@ -89,6 +89,8 @@ def _compared(test: ast.Compare) -> str:
     left, right = test.left, test.comparators[0]
     if _is_modulo(left) or _is_modulo(right):
         return _period(left if _is_modulo(left) else right)
+    if isinstance(test.ops[0], (ast.Is, ast.IsNot)):
+        return "option"
     name = last_name(left.left if isinstance(left, ast.BinOp) else left).lower()
     if _RANK.search(name) and isinstance(test.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.NotIn)):
         return "rank"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
@@ -27,6 +28,7 @@ from flopsan.analyzer.static.summary import (
     Summary,
     heat_at,
 )
+from flopsan.analyzer.static.values import Value
 
 # A framework calls these at every step, whether or not the call is in sight.
 EACH_STEP = re.compile(
@@ -85,9 +87,35 @@ def link(
                 {name: heats[Key(module, name)] for name in summary.functions},
                 loops.kinds[module],
                 [name for name in summary.classes if linker.is_module(Key(module, name))],
+                _idle(
+                    summary,
+                    [name for name in summary.functions if heats[Key(module, name)].warm],
+                    loops.kinds[module],
+                ),
+                {
+                    name: meaning
+                    for name, value in summary.names.items()
+                    if value.kind in ("reference", "text")
+                    and not (meaning := _meaning(linker.resolve(value, module))).endswith(f".{name}")
+                },
             ),
         )
         linker.forget(module)
+
+
+def _meaning(value: Value) -> str:
+    return value.name or str(value.constant)
+
+
+def _idle(summary: Summary, warm: Iterable[str], loops: Iterable[int]) -> list[tuple[int, int]]:
+    busy = sorted((*loops, *(summary.functions[name].body[0] for name in warm)))
+    bodies = sorted(each.body for name, each in summary.functions.items() if name != MODULE_LEVEL)
+    outermost: list[tuple[int, int]] = []
+    for body in bodies:
+        outermost += [body] * (not outermost or body[0] > outermost[-1][1])
+    return [
+        (first, last) for first, last in outermost if bisect_left(busy, first) == bisect_right(busy, last)
+    ]
 
 
 def _functions(names: Names) -> Iterator[tuple[Key, FunctionSummary]]:

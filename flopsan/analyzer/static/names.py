@@ -52,7 +52,7 @@ class Names:
     def __init__(self, summaries: Mapping[str, Summary], files: Mapping[str, str]) -> None:
         """Both are by module."""
         self.summaries, self.files = summaries, files
-        self._found: dict[tuple[str, str], Key | str] = {}
+        self._found: dict[str, dict[str, Key | str]] = defaultdict(dict)  # by asker and name
         self._imported: dict[str, set[str]] = {}
         self._lineages: dict[Key, list[Key | str]] = {}
         # A script finds its neighbours, and a folder is put on the path, so any ending of a path may be a
@@ -72,12 +72,12 @@ class Names:
 
     def find(self, name: str, asker: str) -> Key | str:
         """Where a qualified name is defined, or if that is not in the project, its name there."""
-        if name.startswith(asker) and (key := Key(asker, name[len(asker) + 1 :])) and self._defines(key):
-            return key
-        folder = self.files[asker].rpartition("/")[0]
-        if (name, folder) not in self._found:
-            self._found[name, folder] = self._follow(name, asker, MOST_ALIASES)
-        return self._found[name, folder]
+        found = self._found[asker].get(name)
+        if found is None:
+            key = Key(asker, name[len(asker) + 1 :])
+            is_own = name.startswith(f"{asker}.") and self._defines(key)
+            found = self._found[asker][name] = key if is_own else self._follow(name, asker, MOST_ALIASES)
+        return found
 
     def _defines(self, key: Key) -> bool:
         return self.function(key) is not None or self.cls(key) is not None
@@ -109,7 +109,7 @@ class Names:
         return key
 
     def _module(self, name: str, asker: str) -> str | None:
-        if name not in self._by_ending:
+        if self._by_ending.get(name, [name]) == [name]:
             return name if name in self.summaries else None
         own, depth = self.files[asker], name.count(".") + 1
 

@@ -54,11 +54,6 @@ class Reading(Evaluator):
         self._classes: dict[str, ClassSummary] = {}
         self._class = ""  # whose body is being read
         self._waiting: list[Scope] = []
-        self._statements: dict[type, Callable[[Any], Guard | None]] = {
-            getattr(ast, name[4:]): getattr(self, name)
-            for name in dir(Reading)
-            if name.startswith("_do_") and hasattr(ast, name[4:])
-        }
         self._top = Scope(MODULE_LEVEL, None, "", None, FunctionSummary(0, []))
         self.facts.scopes[MODULE_LEVEL] = self._top
         self.site = Site(self._top, ast.Pass(), (), False)
@@ -82,9 +77,11 @@ class Reading(Evaluator):
         outer, facts = self.site, self.facts
         around, no_grad = (*outer.around, *more), no_grad or outer.no_grad
         for statement in statements:
+            if type(statement) is ast.Expr and type(statement.value) is ast.Constant:
+                continue
             self.site = facts.sites[statement] = Site(outer.scope, statement, around, no_grad)
             facts.by_type[type(statement)].append(statement)
-            if guard := self._statements.get(type(statement), self._plain)(statement):
+            if guard := _READERS.get(type(statement), Reading._plain)(self, statement):
                 around = (*around, guard)
         self.site = outer
 
@@ -153,6 +150,9 @@ class Reading(Evaluator):
                 pruned(value), varies=FIXED if lasts or value.varies == FIXED else DATA, grad=False
             )
             self._classes[self.scope.owner].attributes.setdefault(attribute, []).append(value)
+
+    def _do_Expr(self, node: ast.Expr) -> None:
+        self.value(node.value)
 
     def _do_Assign(self, node: ast.Assign) -> None:
         value = self.value(node.value)
@@ -247,6 +247,10 @@ class Reading(Evaluator):
             node.lineno,
             [*positional, *(each.arg for each in arguments.kwonlyargs)],
             {key: self.value(each) for key, each in defaults.items()},
+            (
+                min(each.lineno for each in (node.body[0], *getattr(node.body[0], "decorator_list", ()))),
+                node.end_lineno or 0,
+            ),
             self._class,
             decorators,
         )
@@ -390,14 +394,21 @@ class Reading(Evaluator):
         self.scope.join(ends)
 
     def _do_Raise(self, node: ast.Raise) -> None:
-        if node.exc:
+        if node.exc and self.answers is not None:  # nothing in it matters to another file
             self.inside(ON_ERROR, node.exc)
 
     def _do_Assert(self, node: ast.Assert) -> None:
         self.value(node.test)
         self.narrow(node.test, True)
-        if node.msg:
+        if node.msg and self.answers is not None:
             self.inside(ON_ERROR, node.msg)
+
+
+_READERS: dict[type, Callable[[Reading, Any], Guard | None]] = {
+    getattr(ast, name[4:]): method
+    for name, method in vars(Reading).items()
+    if name.startswith("_do_") and hasattr(ast, name[4:])
+}
 
 
 def _unsettled(value: Value) -> Value:

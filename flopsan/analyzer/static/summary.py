@@ -71,6 +71,7 @@ class FunctionSummary(Struct, omit_defaults=True):
     line: int
     parameters: list[str]
     defaults: dict[str, Value] = field(default_factory=dict)
+    body: tuple[int, int] = (0, 0)  # its lines
     owner: str = ""  # its class, if it is a method
     decorators: list[str] = field(default_factory=list)
     takes_tensors: bool = False
@@ -104,6 +105,12 @@ class Context(Struct):
     heats: dict[str, Heat] = field(default_factory=dict)  # by function
     loops: dict[int, str] = field(default_factory=dict)  # by line: "training", "model" or "epoch"
     module_classes: list[str] = field(default_factory=list)
+    idle: list[tuple[int, int]] = field(
+        default_factory=list
+    )  # the bodies of the functions with nothing warm in them
+    aliases: dict[str, str] = field(
+        default_factory=dict
+    )  # what the file's own names for others' things stand for
 
 
 def heat_at(frames: Frames, loops: dict[int, str], function: Heat, file: str) -> Heat:

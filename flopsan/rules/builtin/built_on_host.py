@@ -92,6 +92,7 @@ RULE = Rule(
     check,
     explains=("host-device-copy", "host-sync"),
     needs_gpu=True,
+    cues=r"\.(to|cuda)\(",
     invalid=[
         """
         def forward(self, x):

@@ -145,6 +145,7 @@ RULE = Rule(
     check,
     find,
     sure_with=["shapes"],
+    cues="",
     invalid=[
         """
         outputs = torch.empty(0)

@@ -76,6 +76,7 @@ RULE = Rule(
     check,
     find,
     sure_with=["python"],
+    cues=r"save(_state_dict)?\(",
     invalid=[
         """
         for batch in loader:

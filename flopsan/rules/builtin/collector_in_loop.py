@@ -96,6 +96,7 @@ RULE = Rule(
     find,
     rewrite="drop-collector",
     sure_with=["python"],
+    cues="",
     invalid=[
         {
             "train.py": """

@@ -158,6 +158,7 @@ RULE = Rule(
     "debug modes",
     check,
     find,
+    cues="anomaly|CUDA_|TORCH_DISTRIBUTED_DEBUG|deterministic_alg",
     invalid=[
         """
         import os

@@ -110,7 +110,7 @@ def check(code: Code) -> Iterator[Suspicion]:
             )
             yield Suspicion(call, message)
     for call in (
-        code.calls_named("backward") if code.mentions(r"DistributedDataParallel|\bDDP\b|no_sync") else ()
+        code.calls_named("backward") if code.mentions(r"DistributedDataParallel|DDP\b|no_sync") else ()
     ):
         if code.loops(call) and not code.mentions(r"no_sync|require_backward_grad_sync|\.accumulate\("):
             loop = code.loops(call)[-1]
@@ -177,6 +177,7 @@ RULE = Rule(
     find,
     needs_gpu=True,
     sure_with=["collectives"],
+    cues=r"no_sync|\.backward\(|\.step\(",
     invalid=[
         """
         import torch.distributed as dist

@@ -170,6 +170,7 @@ RULE = Rule(
     find,
     needs_gpu=True,
     sure_with=(),
+    cues="",
     invalid=[
         """
         def to_gpu(batch):

@@ -175,6 +175,7 @@ RULE = Rule(
     check,
     find,
     sure_with=["python"],
+    cues="",
     invalid=[
         """
         from copy import deepcopy

@@ -333,6 +333,7 @@ RULE = Rule(
     check,
     find,
     needs_gpu=True,
+    cues=r"\.item\(",
     invalid=[
         """
         for batch in loader:

@@ -61,6 +61,7 @@ RULE = Rule(
     "in-place activations",
     check,
     find,
+    cues="SiLU|silu|Mish|mish|ardswish",
     invalid=["act = nn.SiLU(inplace=True)", Trace(lambda job: _activating(job, clones=True))],
     valid=["act = nn.ReLU(inplace=True)", Trace(lambda job: _activating(job, clones=False))],
 )

@@ -220,6 +220,7 @@ RULE = Rule(
     "data loading",
     check,
     find,
+    cues="DataLoader|num_workers",
     invalid=[
         """
         from torch.utils.data import DataLoader

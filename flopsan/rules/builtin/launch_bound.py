@@ -117,6 +117,7 @@ RULE = Rule(
     find,
     needs_gpu=True,
     sure_with=(),
+    cues="",
     invalid=[Trace(lambda job: job.model(layers=200, kernel_us=4))],
     valid=[Trace(Simulator.model)],
 )

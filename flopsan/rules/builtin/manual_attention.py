@@ -167,7 +167,7 @@ SDPA_FROM = (2, 0)
 
 
 def check(code: Code) -> Iterator[Suspicion]:
-    if not code.mentions("[Ss]oftmax"):
+    if not code.mentions("oftmax"):
         return
 
     def passes(node: ast.AST) -> bool:
@@ -223,6 +223,7 @@ RULE = Rule(
     find,
     rewrite="sdpa",
     sure_with=["shapes"],
+    cues="oftmax|matmul|bmm|einsum| @ ",
     invalid=[
         """
         def forward(self, q, k, v, mask):

@@ -62,6 +62,7 @@ RULE = Rule(
     find,
     needs_gpu=True,
     sure_with=["convolutions"],
+    cues="Conv2d|autocast|torchvision",
     invalid=[Trace(lambda job: _convolving(job, "nchwToNhwcKernel"))],
     valid=[Trace(_convolving)],
 )

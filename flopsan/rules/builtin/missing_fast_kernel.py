@@ -157,6 +157,7 @@ RULE = Rule(
     check,
     find,
     needs_gpu=True,
+    cues="_sdp|sdpa_kernel|eager|cudnn|flash_attn|xformers|causal_conv1d|mamba_ssm",
     invalid=['model = AutoModel.from_pretrained(name, attn_implementation="eager")', Trace(_math_path)],
     valid=['model = AutoModel.from_pretrained(name, attn_implementation="sdpa")', Trace(Simulator.model)],
 )

@@ -91,6 +91,7 @@ RULE = Rule(
     "needless graphs",
     check,
     saves=0.0,
+    cues="",
     invalid=[
         """
         def evaluate(model, loader):

@@ -133,6 +133,7 @@ RULE = Rule(
     check,
     find,
     sure_with=["source"],
+    cues=r"\.(mul|add|sub|div|lerp|addcmul|addcdiv|clamp|copy)_\(|norm\(|\.(grad|data)\b",
     invalid=[
         """
         def update_average(average, model, decay):

@@ -234,6 +234,7 @@ RULE = Rule(
     check,
     find,
     sure_with=["shapes"],
+    cues="cudnn|CUDNN",
     invalid=[
         """
         torch.backends.cudnn.benchmark = True  # here

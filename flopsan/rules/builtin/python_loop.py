@@ -46,7 +46,7 @@ def check(code: Code) -> Iterator[Suspicion]:
         by_class = any(
             last_name(each) == "unique" for each in (*ast.walk(loop.iter), *code.origins(loop.iter))
         )
-        writes = list(_writes(code, loop))
+        writes = list(_writes(code, loop)) if heat.warm else []
         if not (by_class or writes) or over.element.kind == "module":
             continue
         calls = list(code.inside(loop, ast.Call))
@@ -139,6 +139,7 @@ RULE = Rule(
     find,
     saves=1.0,
     sure_with=["source"],
+    cues="unique",
     invalid=[
         """
         def forward(self, x):

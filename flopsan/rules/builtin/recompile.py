@@ -105,6 +105,7 @@ RULE = Rule(
     check,
     find,
     sure_with=["compiled"],
+    cues="",
     invalid=[
         """
         class Cache(nn.Module):

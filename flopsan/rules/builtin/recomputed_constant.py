@@ -109,7 +109,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                 last_name(each) in SOURCES and code.function(each) is code.function(call) for each in made
             ):
                 first[code.function(call)].append(call)
-    for call in code.nodes(ast.Call) if code.mentions(TABLE_BUILDER.pattern) else ():
+    for call in code.nodes(ast.Call) if code.mentions("rotary|rope|freqs|sincos|sinusoid|pos_emb") else ():
         unseen = code.value(call).kind == "unknown" and not code.value(call).role and not code.origins(call)
         if unseen and TABLE_BUILDER.search(last_name(call)) and code.value(call).varies < DATA:
             first[code.function(call)] += [call] * code.heat(call).hot
@@ -135,6 +135,7 @@ RULE = Rule(
     find,
     saves=1.0,
     sure_with=["fx"],
+    cues="",
     invalid=[
         """
         def forward(self, x):

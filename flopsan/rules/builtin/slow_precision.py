@@ -78,9 +78,7 @@ def _costliest(profile: Profile, own: Ids) -> int:
 
 
 WIDE = 2048  # below this a layer's time is not in its products
-NARROWER = (
-    r"autocast|tf32|matmul_precision|fp32_precision|float16|\.half\(|bf16|fp16|[Aa]ccelerat|[Ff]abric|\bamp\b"
-)
+NARROWER = r"autocast|tf32|matmul_precision|fp32_precision|float16|\.half\(|bf16|fp16|ccelerat|abric|amp\b"
 
 
 def check(code: Code) -> Iterator[Suspicion]:
@@ -115,6 +113,7 @@ RULE = Rule(
     find,
     needs_gpu=True,
     sure_with=(),
+    cues=r"Linear|allow_tf32|\.backward\(",
     invalid=[
         """
         VOCABULARY = 50257

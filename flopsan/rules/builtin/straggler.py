@@ -124,6 +124,7 @@ RULE = Rule(
     check,
     across=Across(note, compare, within="exposed-communication"),
     needs_gpu=True,
+    cues="",
     invalid=[
         """
         for batch in loader:

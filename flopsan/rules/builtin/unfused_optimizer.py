@@ -148,6 +148,7 @@ RULE = Rule(
     check,
     find,
     rewrite="fused-optimizer",
+    cues="Adam|SGD|Adagrad|params.:",
     invalid=[
         """
         from torch.optim import AdamW as Optimizer

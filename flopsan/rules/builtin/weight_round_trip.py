@@ -162,6 +162,7 @@ RULE = Rule(
     find,
     needs_gpu=True,
     sure_with=(),
+    cues=r"\.(to|cuda|cpu)\(",
     invalid=[
         """
         def forward(self, latents):

@@ -105,6 +105,7 @@ RULE = Rule(
     saves=0.75,
     explains=("host-device-copy",),
     needs_gpu=True,
+    cues=r"255|float32|\.float\(",
     invalid=[
         """
         import cv2
