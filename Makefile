@@ -30,6 +30,7 @@ bench: $(VENV)/extras
 	$(BIN)/python benchmarks/planted.py
 	$(BIN)/python benchmarks/gate_noise.py
 	$(BIN)/python benchmarks/traces.py
+	$(BIN)/python benchmarks/check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

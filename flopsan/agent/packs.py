@@ -130,11 +130,11 @@ def _pack_files(folder: Path) -> list[Path]:
 
 def _add_path(catalogue: Catalogue, path: Path, trusted: bool) -> None:
     files = _pack_files(path) if path.is_dir() else [path]
-    if not files or files[0].suffix not in (".py", ".toml"):
+    if not files or files[0].suffix.lower() not in (".py", ".toml"):
         raise FlopsanError(f"{path} is no pack. A pack is a .toml file, a .py file, or a folder of them.")
     rules, rewrites = list[Any](), list[Any]()
     for file in files:
-        if file.suffix == ".toml":
+        if file.suffix.lower() == ".toml":
             rules += toml_rules(read_toml(file), os.path.relpath(file))
         elif not trusted:
             catalogue.warnings.append(NOT_RUN.format(f"The pack {os.path.relpath(file)}"))
@@ -142,7 +142,7 @@ def _add_path(catalogue: Catalogue, path: Path, trusted: bool) -> None:
             module = _run(os.path.relpath(file), lambda file=file: _import_file(file))
             rules += _rules_of(module)
             rewrites += _declared(module, "REWRITE")
-    if not rules and not rewrites and (trusted or all(each.suffix == ".toml" for each in files)):
+    if not rules and not rewrites and (trusted or all(each.suffix.lower() == ".toml" for each in files)):
         raise FlopsanError(f"{path} has no rules. A Python pack sets RULE or RULES.")
     catalogue.add(os.path.relpath(path), rules, rewrites)
     catalogue.files += sorted({*files, *(each for file in files for each in file.parent.glob("_*.py"))})
@@ -150,7 +150,7 @@ def _add_path(catalogue: Catalogue, path: Path, trusted: bool) -> None:
 
 def _is_pack_file(path: Path) -> bool:
     others = ("_", ".", "test_", "conftest.", "setup.", "pyproject.", "flopsan.toml")
-    return path.suffix in (".py", ".toml") and not path.name.startswith(others)
+    return path.suffix.lower() in (".py", ".toml") and not path.name.startswith(others)
 
 
 def _add_entry_point(
