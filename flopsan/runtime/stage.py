@@ -8,11 +8,18 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+import parity
+
 
 def stage_probe(folder: Path, plan: Mapping[str, object], environment: Mapping[str, str]) -> dict[str, str]:
     """Copy the probe and its plan to `folder`. Returns `environment` with the variables that load it."""
     package = folder / "_flopsan_probe"
-    shutil.copytree(Path(__file__).parent / "probe", package, ignore=shutil.ignore_patterns("__pycache__"))
+    no_caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(__file__).parent / "probe", package, ignore=no_caches)
+    # The job's environment may lack our parity, or have another module of that name.
+    our_parity = Path(parity.__file__).parent
+    shutil.copyfile(our_parity / "_projections.py", package / "sketch.py")
+    shutil.copytree(our_parity, folder / "fallback" / "parity", ignore=no_caches)
     (package / "sitecustomize.py").rename(folder / "sitecustomize.py")
     (folder / "plan.json").write_text(json.dumps(plan), encoding="utf-8")
     path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))
