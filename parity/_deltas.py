@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import zip_longest
 from typing import Any
 
 from ._sketch import mismatch
@@ -62,7 +63,15 @@ def deltas(expected: Any, actual: Any, path: str = "") -> Iterator[Delta]:
     elif isinstance(expected, dict):
         yield from (_tensors if KIND in expected else _dicts)(expected, actual, path)
     elif expected != actual:
-        yield _problem(path, _became(expected, actual))
+        yield _problem(path, (_strings if kind == "string" else _became)(expected, actual))
+
+
+def _strings(expected: str, actual: str) -> str:
+    """Long strings, and accents composed in two ways, look the same unless the place is shown."""
+    if all(text.isascii() and brief(text) == repr(text) for text in (expected, actual)):
+        return _became(expected, actual)
+    start = next(index for index, (a, b) in enumerate(zip_longest(expected, actual)) if a != b)
+    return f"from character {start}, {expected[start : start + 20]!a} became {actual[start : start + 20]!a}"
 
 
 def _numbers(expected: float, actual: float, path: str) -> Iterator[Delta]:
