@@ -28,7 +28,8 @@ gpu-check: $(VENV)/extras
 bench: $(VENV)/extras
 	$(BIN)/python benchmarks/placement.py
 	$(BIN)/python benchmarks/planted.py
-	$(BIN)/python benchmarks/gate_noise.py
+	$(BIN)/python benchmarks/gate_parity.py
+	$(BIN)/python benchmarks/gate_timing.py
 	$(BIN)/python benchmarks/traces.py
 	$(BIN)/python benchmarks/check.py
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from flopsan.errors import FlopsanError, JobError
 from flopsan.runtime import store
-from flopsan.runtime.job import Job, find_root, resolve_job
+from flopsan.runtime.job import Job, find_root, resolve_job, split_command
 from flopsan.runtime.readers.formats import names_trace
 
 if TYPE_CHECKING:
@@ -26,7 +26,8 @@ if TYPE_CHECKING:
     from flopsan.agent.optimize import Optimization
     from flopsan.agent.packs import Catalogue
     from flopsan.agent.preview import Preview
-    from flopsan.agent.settings import Choice
+    from flopsan.agent.settings import Choice, Settings
+    from flopsan.agent.verify import Verification
 
 __all__ = [
     "FlopsanError",
@@ -38,6 +39,7 @@ __all__ = [
     "optimize",
     "query",
     "table",
+    "verify",
     "view",
 ]
 
@@ -140,7 +142,7 @@ def optimize(
     *,
     steps: int | None = None,
     skip: int = 0,
-    level: str = "rounding",
+    level: str | None = None,
     variants: Sequence[str] = (),
     apply: bool = False,
     select: Sequence[str] = (),
@@ -155,16 +157,53 @@ def optimize(
     from flopsan.agent.gate import Gate
     from flopsan.agent.job_analysis import analyze_job
     from flopsan.agent.optimize import optimize_job
+    from flopsan.agent.verify import budget_of
     from flopsan.rewriters.engine import LEVELS
 
-    if level not in LEVELS:
-        raise FlopsanError(f"There is no level {level}. The levels are {', '.join(LEVELS)}.")
     job = _job(script, args, steps, skip, **options)
+    contract = (choice := _choice(job.root, ())).at(choice.root).settings
+    level, variants, budget = _level(level, contract), [*contract.variants, *variants], budget_of(contract)
     variant_jobs = [job.with_arguments(each) for each in variants]
     judge = _judge(job.root, select, ignore, packs, True, options.get("cwd", "."))
     analysis, recording = analyze_job(job, steps, skip, judge, progress)
-    gate = Gate(bench_of(job, analysis.folder, recording, analysis.summary, progress), variant_jobs)
+    files = {each.file for each in analysis.findings if each.rewrite and each.file}
+    gate = Gate(
+        bench_of(job, analysis.folder, recording, analysis.summary, progress), variant_jobs, files, budget
+    )
+    if files:
+        progress(f"{gate.forecast()}.")
     return optimize_job(analysis, gate, judge.catalogue.rewrites, LEVELS[: LEVELS.index(level) + 1], apply)
+
+
+def verify(
+    script: _Path | None = None,
+    args: Sequence[str] = (),
+    *,
+    patch: _Path | None = None,
+    base: str | None = None,
+    steps: int | None = None,
+    skip: int = 0,
+    level: str | None = None,
+    variants: Sequence[str] = (),
+    cwd: _Path = ".",
+    progress: _Progress = _silent,
+    **options: Any,
+) -> Verification:
+    """Gate the working tree, or a patch, against HEAD or `base`. The options are those of `analyze`."""
+    from flopsan.agent.verify import find_edit, verify_edit
+
+    job = _job(script, args, steps, skip, cwd=cwd, **options)
+    edit = find_edit(job.root, base, None if patch is None else Path(cwd) / patch)
+    variants = [*edit.contract.variants, *variants]
+    return verify_edit(job, edit, variants, _level(level, edit.contract), steps, skip, progress)
+
+
+def _level(given: str | None, contract: Settings) -> str:
+    from flopsan.rewriters.engine import LEVELS
+
+    if given not in (None, *LEVELS):
+        raise FlopsanError(f"There is no level {given}. The levels are {', '.join(LEVELS)}.")
+    return given or contract.level
 
 
 def fix(
@@ -299,6 +338,10 @@ def _job(
 
     if (steps is not None and steps < 1) or skip < 0 or (timeout is not None and not timeout > 0):
         raise FlopsanError("--steps and --timeout must be positive, and --skip cannot be negative.")
+    if script is None and not args:  # the contract's command runs from the project's top
+        choice = _choice(Path(cwd), ())
+        if command := choice.at(choice.root).settings.command:
+            args, cwd = split_command(command), choice.root
     job = resolve_job(
         script,
         args,

@@ -1,20 +1,36 @@
-"""A job as a benchmark: what its analysis taught us about how to run it again."""
+"""A job as a benchmark: what an analysis, or one short launch, has taught us about how to run it again."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from flopsan.analyzer.summary import Summary
+from flopsan.errors import FlopsanError
+from flopsan.runtime.capture import FEWEST_STEPS, best_signal
 from flopsan.runtime.job import Job
+from flopsan.runtime.journals import Journal
 from flopsan.runtime.launch import Edits, Launch, Progress
+from flopsan.runtime.probe import schedule
 from flopsan.runtime.recording import Recording
 
 # Two copies fit when together they take no more than this share of the memory.
 ROOM_FOR_TWO = 0.8
 CUDA_CONTEXT_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Of one timed launch."""
+
+    duration_ns: int  # of its timed steps
+    steps: int
+    startup_ns: int  # until the first of them
+    host_bytes: int
+    device_bytes: int
 
 
 @dataclass(frozen=True)
@@ -30,19 +46,54 @@ class Bench:
     spiky: bool
     ranks: int
     fits_twice: bool
+    startup_ns: int = 0
+    base: Edits = field(default_factory=dict)  # what makes the files on disk the original
+    survey: Usage | None = None  # a timed launch of the original over these steps, if there has been one
+    name: str = "job"
+    launches: list[str] = field(default_factory=list)  # each one's task
 
     def launch(self, plan: Mapping[str, object], edits: Edits) -> Launch:
         steps = {"signal": self.signal, "first": self.first_step} if self.signal else {"whole": True}
-        return Launch(self.job, self.run, {**plan, **steps}, edits)
+        self.launches.append(str(plan["task"]))
+        return Launch(self.job, self.run, {**plan, **steps}, {**self.base, **edits})
+
+
+def usage_of(launch: Launch, journal: Journal) -> Usage:
+    """Memory is that of the rank with most."""
+    machines = [each.last("end")["machine"] for each in launch.journals.having("end")]
+    turns, end, warm = journal.all("turn"), journal.last("end"), journal.last("warm")
+    return Usage(
+        sum(each["duration_ns"] for each in turns) if warm else end.get("duration_ns", 0),
+        sum(each["steps"] for each in turns) if warm else 1,
+        warm["wall_ns"] - launch.started_wall_ns if warm else 0,
+        max((each["host_bytes"] for each in machines), default=0),
+        max((each["device_bytes"] for each in machines), default=0),
+    )
+
+
+def _fits_twice(machine: Mapping[str, Any]) -> bool:
+    host_fits = 2 * machine["host_bytes"] < ROOM_FOR_TWO * _host_capacity_bytes()
+    device_bytes = machine["device_bytes"] and machine["device_bytes"] + CUDA_CONTEXT_BYTES
+    return bool(host_fits and 2 * device_bytes <= ROOM_FOR_TWO * machine["device_capacity_bytes"])
+
+
+def _host_capacity_bytes() -> int:
+    """A container or a scheduler may allow less than the machine has."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    own = Path("/proc/self/cgroup")
+    groups = [Path(each.rpartition(":")[2]) for each in own.read_text().splitlines()] if own.exists() else []
+    for folder in (str(each).lstrip("/") for group in groups for each in (group, *group.parents)):
+        for path in (
+            f"/sys/fs/cgroup/{folder}/memory.max",
+            f"/sys/fs/cgroup/memory/{folder}/memory.limit_in_bytes",
+        ):
+            if os.access(path, os.R_OK) and (text := Path(path).read_text().strip()).isdecimal():
+                limits.append(int(text))
+    return min(limits)
 
 
 def bench_of(job: Job, run: Path, recording: Recording, summary: Summary, progress: Progress) -> Bench:
     timed = recording.steps.step[recording.steps.role == "timed"]
-    machine = recording.machine
-    host_fits = 2 * machine["host_bytes"] < ROOM_FOR_TWO * os.sysconf("SC_PAGE_SIZE") * os.sysconf(
-        "SC_PHYS_PAGES"
-    )
-    device_bytes = machine["device_bytes"] and machine["device_bytes"] + CUDA_CONTEXT_BYTES
     return Bench(
         job=job,
         run=run,
@@ -54,5 +105,45 @@ def bench_of(job: Job, run: Path, recording: Recording, summary: Summary, progre
         period_steps=summary.period_steps or 1,
         spiky=summary.slow_steps > 0,
         ranks=recording.ranks,
-        fits_twice=host_fits and 2 * device_bytes <= ROOM_FOR_TWO * machine["device_capacity_bytes"],
+        fits_twice=_fits_twice(recording.machine),
+        startup_ns=summary.startup_ns or 0,
+    )
+
+
+def survey(job: Job, run: Path, base: Edits, steps: int | None, skip: int, progress: Progress) -> Bench:
+    """One launch of the original finds its steps, and is also the first of the timed launches."""
+    first = schedule.FIRST_TIMED_STEP + skip
+    with Launch(job, run, {"task": "time", "turns": False, "steps": steps, "first": first}, base) as launch:
+        journal = launch.wait(progress, "Timing the original")
+    if not journal.all("end"):
+        raise FlopsanError("The job left through os._exit or exec before the probe could save anything.")
+    (signal, count), usage = best_signal(journal), usage_of(launch, journal)
+    is_timed = bool(journal.all("turn"))
+    if is_timed:
+        first = journal.last("warm")["step"] + 1
+    elif count - first < FEWEST_STEPS:
+        first = 1
+    last = first + usage.steps - 1 if is_timed else count - 1
+    whole = not is_timed and last - first + 1 < FEWEST_STEPS
+    durations = [each["duration_ns"] for each in journal.all("step") if each["step"] >= first]
+    slow = schedule.slow_steps(durations) if durations else []
+    length_ns = journal.last("end")["duration_ns"]
+    return Bench(
+        job=job,
+        run=run,
+        progress=progress,
+        signal=None if whole else signal,
+        first_step=0 if whole else first,
+        last_step=0 if whole else last,
+        step_ns=max(
+            1, usage.duration_ns // usage.steps if is_timed else length_ns // (1 if whole else count)
+        ),
+        period_steps=schedule.period(slow) or 1,
+        spiky=bool(slow),
+        ranks=max(1, len({each.rank for each in launch.journals.having("signal")})),
+        fits_twice=_fits_twice(journal.last("end")["machine"]),
+        startup_ns=usage.startup_ns,
+        base=base,
+        survey=usage if is_timed else None,
+        launches=["time"],
     )

@@ -12,7 +12,7 @@ from flopsan.agent.candidates import Rewrites, proposals_for, read_file
 from flopsan.agent.gate import Gate, Verdict
 from flopsan.agent.speedup import Speedup
 from flopsan.errors import FlopsanError
-from flopsan.rewriters.engine import Proposal
+from flopsan.rewriters.engine import LEVELS, Proposal
 from flopsan.rewriters.patch import apply_proposals, unified_diff
 from flopsan.rules.finding import Finding
 from flopsan.runtime import store
@@ -32,17 +32,13 @@ class Candidate:
     patch: Path
 
     def to_json(self, root: Path) -> dict[str, Any]:
-        parity = self.verdict.parity
         return {
             "rewrite": self.rewrite,
             "rule": self.findings[0].rule,
             "level": self.level,
             "findings": [finding.id for finding in self.findings],
-            "verdict": self.verdict.name,
-            "reason": self.verdict.reason,
+            **self.verdict.to_json(),
             "kept": self.kept,
-            "parity": parity and {"ok": parity.ok, "first_difference": parity.first_difference},
-            **_speedup_json(self.verdict.speedup),
             "patch": self.patch.relative_to(root).as_posix(),
         }
 
@@ -93,6 +89,7 @@ def optimize_job(
                 proposals_for(kept, sources, rewrites),
                 proposals_for([*kept, *findings], sources, rewrites),
                 name,
+                _widest([*kept, *findings], rewrites),
             )
         else:
             verdict = Verdict("out-of-scope", f"pass --level {level} to allow it")
@@ -121,6 +118,10 @@ def optimize_job(
         result = replace(result, applied=True)
         store.write_document(analysis.folder, "optimization", result.to_json())
     return result
+
+
+def _widest(findings: Sequence[Finding], rewrites: Rewrites) -> str:
+    return max((rewrites[each.rewrite or ""].level for each in findings), key=LEVELS.index)
 
 
 def _dropped(candidate: Candidate, final: Verdict | None) -> Candidate:

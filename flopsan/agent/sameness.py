@@ -2,19 +2,33 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from flopsan.agent.bench import Bench
-from flopsan.agent.differences import Sketches, first_difference, free_run_difference
-from flopsan.analyzer.structure import parse_source
+from flopsan.agent.differences import errors, first_difference, free_run_difference
+from flopsan.agent.limits import Limits
+from flopsan.agent.outcomes import other_differences
+from flopsan.agent.record import Record, record
+from flopsan.agent.unexecuted import never_ran
+from flopsan.errors import JobError
 from flopsan.rewriters.engine import Proposal
-from flopsan.runtime.launch import NO_EDITS, Edits
+from flopsan.runtime.launch import BATCHES, Edits
+from parity._sketch import relative_error
 
 FORCED_STEPS = 12
-FREE_STEPS = 4
+# To reach a line that runs only now and then, a second pair of runs may take this long, or this many steps.
+LONGER_NS = 20_000_000_000
+MOST_STEPS = 210
+TRAINING_PHASES = ("an evaluation", "a second epoch", "a save")
+# With another random stream, dropout moves an output about as far, within this factor.
+DROPOUT_EFFECT = 3.0
+DROPOUT_NOTE = (
+    "The edit moves dropout's random stream, so the two were compared with dropout off. It is still on in "
+    "training, and as it was in eval."
+)
 
 
 @dataclass(frozen=True)
@@ -22,103 +36,207 @@ class Parity:
     ok: bool
     first_difference: str | None = None
     unverified: str | None = None  # why the runs could not tell
+    notes: tuple[str, ...] = ()
+    not_reached: tuple[str, ...] = ()
+    planned_steps: int | None = None
 
 
 @dataclass(frozen=True)
-class _Record:
-    ranks: Sequence[Sketches]
-    lines: Mapping[str, set[int]]
+class _Mode:
+    """How both sides are run."""
+
+    steps: int = FORCED_STEPS
+    dropout_off: bool = False
+    replay: bool = False
+
+
+_Outcome = tuple[Parity, Record, Record]  # with the original's record and the edit's
 
 
 class ParityCheck:
-    """Runs the original twice, once, and compares every candidate with it."""
+    """Each record of the original is made once, when it is first needed, and serves every candidate."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        self._baselines: dict[int, tuple[_Record, _Record]] = {}
+    def __init__(self, bench: Bench, watch: Collection[str] = ()) -> None:
+        """`watch` are the files that candidates will edit."""
+        self._bench, self._watch = bench, set(watch)
+        self._originals: dict[tuple[_Mode, int], Record] = {}
+        self._shorten = True
 
-    def baseline(self, steps: int = FORCED_STEPS) -> tuple[_Record, _Record]:
-        if steps not in self._baselines:
-            first = self._record("Recording the original", steps, NO_EDITS, seed=1)
-            again = self._record("Recording the original again", steps, NO_EDITS, seed=2, norms=_norms(first))
-            self._baselines[steps] = first, again
-        return self._baselines[steps]
+    def prepare(self, level: str) -> None:
+        self._original(_Mode(replay=level == "behaviour"))
 
-    def check(self, proposals: Sequence[Proposal], doing: str) -> Parity:
-        edits = {proposal.file: proposal.after for proposal in proposals}
-        # A changed line may run only now and then. The analysis saw it within its own length.
-        for steps in sorted({FORCED_STEPS, max(FORCED_STEPS, self._bench.last_step + 2)}):
-            expected, again = self.baseline(steps)
-            if not any(step for rank in expected.ranks for step in rank.steps):
-                return Parity(
-                    False,
-                    unverified="the job calls no module and no backward, so there is nothing to compare",
-                )
-            if noise := _first_of_ranks(expected, again):
-                return Parity(
-                    False, unverified=f"the unchanged job differs from itself between runs ({noise})"
-                )
-            actual = self._record(doing, steps, edits, seed=1, norms=_norms(expected), watch=list(edits))
-            difference = _first_of_ranks(expected, actual)
-            for ranks in zip(expected.ranks, again.ranks, actual.ranks, strict=False):
-                difference = difference or free_run_difference(*ranks)
-            if difference:
-                return Parity(False, difference)
-            missed = next(filter(None, (_never_ran(each, actual.lines) for each in proposals)), None)
-            if missed is None:
-                return Parity(True)
-        return Parity(False, unverified=f"{missed} was changed, and never ran")
-
-    def _record(self, doing: str, steps: int, edits: Edits, **plan: Any) -> _Record:
-        plan.update(task="parity", steps=steps, free_steps=FREE_STEPS)
-        with self._bench.launch(plan, edits) as launch:
-            main = launch.wait(self._bench.progress, doing)
-        stepping = launch.journals.having("signal") if self._bench.ranks > 1 else [main]
-        ranks = [
-            Sketches(
-                steps=[entry["sketches"] for entry in journal.all("sketches")] or [{}],
-                forced=steps,
-                narrow=journal.last("sketches").get("narrow", False),
+    def run(self, proposals: Sequence[Proposal], doing: str, level: str, longer: bool = False) -> _Outcome:
+        """A `longer` run is for a changed line that runs only now and then."""
+        if not self._watch.issuperset(each.file for each in proposals):
+            self._watch.update(each.file for each in proposals)
+            self._originals.clear()
+        bench, edits = self._bench, {each.file: each.after for each in proposals}
+        most = max(FORCED_STEPS + 1, bench.last_step + 2, min(MOST_STEPS, LONGER_NS // bench.step_ns))
+        mode = _Mode(most if longer else FORCED_STEPS, replay=level == "behaviour")
+        expected = self._original(mode)
+        if not any(tag.startswith(("output", "loss")) for step in expected.ranks[0].steps for tag in step):
+            reason = "the job calls no module and no backward, so there is nothing to compare"
+            return Parity(False, unverified=reason), expected, expected
+        actual = self._record(doing, edits, mode, norms=expected.norms)
+        parity = self._compare(mode, expected, actual, level, edits, doing)
+        if bench.name != "job" and not parity.ok:
+            first, why = (
+                each and f"with {bench.job.label}: {each}"
+                for each in (parity.first_difference, parity.unverified)
             )
-            for journal in sorted(stepping, key=lambda journal: journal.rank)
+            parity = replace(parity, first_difference=first, unverified=why)
+        phases = (*TRAINING_PHASES * expected.trains, "the end of the job")
+        not_reached = tuple(each for each in phases if each not in expected.reached)
+        return (
+            replace(parity, not_reached=not_reached, planned_steps=expected.planned_steps),
+            expected,
+            actual,
+        )
+
+    def _compare(
+        self, mode: _Mode, expected: Record, actual: Record, level: str, edits: Edits, doing: str
+    ) -> Parity:
+        narrow = expected.ranks[0].is_narrow
+        limits = Limits(level, narrow)
+        limits = replace(
+            limits, narrowed=limits.level_allows("precision") and not narrow and actual.ranks[0].is_narrow
+        )
+        if not (difference := _difference(expected, expected, actual, limits)):
+            return Parity(True)
+        # Only now is it worth a launch to learn how far the original is from itself.
+        again = self._original(mode, seed=2)
+        limits = replace(limits, noise=_noise(expected, again, limits))
+        if own := _difference(expected, again, again, limits):
+            return Parity(
+                False, unverified=f"the job is too noisy to judge: unchanged, it differs from itself ({own})"
+            )
+        if not (difference := _difference(expected, again, actual, limits)):
+            is_noisy = max(limits.noise.values(), default=0.0) > 1e-6
+            return Parity(True, notes=("The limits were widened to the job's own noise.",) * is_noisy)
+        if mode.dropout_off or level == "exact" or not _may_be_dropouts(expected, actual, limits):
+            return Parity(False, difference)
+        mode = replace(mode, dropout_off=True)
+        plain = self._original(mode)
+        edited = self._record(f"{doing} with dropout off", edits, mode, norms=plain.norms)
+        parity = self._compare(mode, plain, edited, level, edits, doing)
+        if not parity.ok:
+            return parity
+        before, after = _effect(plain, expected), _effect(edited, actual)
+        if not before / DROPOUT_EFFECT <= after <= before * DROPOUT_EFFECT or not before:
+            return Parity(
+                False, f"dropout changes the first output by {after:.1e}, where it did by {before:.1e}"
+            )
+        return replace(parity, notes=(*parity.notes, DROPOUT_NOTE))
+
+    def _original(self, mode: _Mode, seed: int = 1) -> Record:
+        if (mode, seed) not in self._originals:
+            doing, plan = "Recording the original", dict[str, Any](seed=seed)
+            if seed > 1:
+                doing, plan["norms"] = f"{doing} again", self._original(mode).norms
+            elif mode.replay and not mode.dropout_off:
+                self._batches(mode).mkdir(parents=True, exist_ok=True)
+                plan["records"] = True
+            try:
+                found = self._record(doing, {}, mode, **plan)
+            except JobError:
+                if self._originals or not self._shorten:
+                    raise
+                self._shorten = False  # the job may count on the length of its loader
+                found = self._record(doing, {}, mode, **plan)
+            self._originals[mode, seed] = found
+        return self._originals[mode, seed]
+
+    def _batches(self, mode: _Mode) -> Path:
+        return self._bench.run / BATCHES / f"{self._bench.name}-{mode.steps}"
+
+    def _record(self, doing: str, edits: Edits, mode: _Mode, records: bool = False, **plan: Any) -> Record:
+        replay = {"folder": str(self._batches(mode)), "records": records}
+        plan = {"seed": 1, **plan, "watch": sorted(self._watch), "dropout_off": mode.dropout_off}
+        plan.update(shorten=self._shorten and mode.steps == FORCED_STEPS, replay=mode.replay and replay)
+        return record(self._bench, doing, edits, mode.steps, **plan)
+
+
+def check_all(
+    checks: Sequence[ParityCheck], proposals: Sequence[Proposal], doing: str, level: str = "rounding"
+) -> Parity:
+    """The job and each variant must pass. A changed line must have run in one of them."""
+    outcomes, missed = list[_Outcome](), None
+    for check, longer in (*((each, False) for each in checks), (checks[0], True)):
+        if longer and not (missed := _missed(proposals, outcomes)):
+            break
+        # A file that is never loaded will not be by more steps.
+        if longer and not any(actual.lines for _, _, actual in outcomes):
+            break
+        outcomes.append(check.run(proposals, doing, level, longer))
+        if not outcomes[-1][0].ok:
+            return outcomes[-1][0]
+        missed = _missed(proposals, outcomes) if longer else None
+    notes = tuple(dict.fromkeys(note for parity, _, _ in outcomes for note in parity.notes))
+    not_reached = tuple(
+        each for each in outcomes[0][0].not_reached if all(each in one[0].not_reached for one in outcomes)
+    )
+    return replace(outcomes[0][0], ok=not missed, unverified=missed, notes=notes, not_reached=not_reached)
+
+
+def _missed(proposals: Sequence[Proposal], outcomes: Sequence[_Outcome]) -> str | None:
+    for each in proposals:
+        _, originals, edited = zip(*outcomes, strict=True)
+        lines = [
+            {line for one in side for line in one.lines.get(each.file, ())} for side in (originals, edited)
         ]
-        lines: dict[str, set[int]] = {}
-        for journal in launch.journals.having("coverage"):
-            for file, numbers in journal.last("coverage")["lines"].items():
-                lines.setdefault(file, set()).update(numbers)
-        return _Record(ranks, lines)
+        if missed := never_ran(each.file, (each.before, each.after), lines):
+            return missed
+    return None
 
 
-def _norms(record: _Record) -> dict[str, float]:
-    """The size of the original's gradients, which the noise takes on every side and every rank."""
-    return {
-        f"{number} {tag}": sketch["norm"]
-        for number, step in enumerate(record.ranks[0].steps)
-        for tag, sketch in step.items()
-        if tag.startswith("gradient")
-    }
-
-
-def _first_of_ranks(expected: _Record, actual: _Record) -> str | None:
+def _difference(expected: Record, reseeded: Record, actual: Record, limits: Limits) -> str | None:
     if len(expected.ranks) != len(actual.ranks):
         return f"the job has {len(actual.ranks)} ranks, not {len(expected.ranks)}"
-    for rank, sides in enumerate(zip(expected.ranks, actual.ranks, strict=True)):
-        if difference := first_difference(*sides):
-            return f"rank {rank}, {difference}" if len(expected.ranks) > 1 else difference
-    return None
+    sides = list(zip(expected.ranks, reseeded.ranks, actual.ranks, strict=False))
+    forced = [
+        (first, rank) for rank, (a, _, b) in enumerate(sides) if (first := first_difference(a, b, limits))
+    ]
+    if not forced and (other := next(other_differences(expected, actual, limits), None)):
+        return other
+    found = forced or [
+        (each, rank) for rank, own in enumerate(sides) if (each := free_run_difference(*own, limits))
+    ]
+    return next((f"rank {rank}, " * (len(sides) > 1) + str(each) for each, rank in sorted(found)), None)
 
 
-def _never_ran(proposal: Proposal, lines: Mapping[str, set[int]]) -> str | None:
-    """The first run of new statements of which none was executed."""
-    ran = lines.get(proposal.file, set())
-    statements = parse_source(proposal.after).statements
-    matcher = difflib.SequenceMatcher(None, proposal.before.splitlines(), proposal.after.splitlines(), False)
-    for action, _, _, start, end in matcher.get_opcodes():
-        new = [
-            each
-            for each in statements
-            if action != "equal" and max(start, each.line - 1) < min(end, each.end_line)
+def _noise(expected: Record, again: Record, limits: Limits) -> dict[str, float]:
+    noise: dict[str, float] = {}
+    for ours, theirs in zip(expected.ranks, again.ranks, strict=False):
+        for error in errors(ours, theirs, limits):
+            kind = error.tag.partition(" ")[0]
+            noise[kind] = max(noise.get(kind, 0.0), error.size)
+    return noise
+
+
+def _may_be_dropouts(expected: Record, actual: Record, limits: Limits) -> bool:
+    """Whether the rates are the same, and the first difference is in what dropout would change."""
+    ours, theirs = expected.ranks[0], actual.ranks[0]
+    first = first_difference(ours, theirs, limits)
+    rates = [
+        [
+            {tag: each for tag, each in facts.items() if tag.startswith("dropout")}
+            for facts in side.facts[: side.forced]
         ]
-        if new and not any(ran.intersection(range(each.line, each.end_line + 1)) for each in new):
-            return f"{proposal.file}:{new[0].line} (as edited)"
-    return None
+        for side in (ours, theirs)
+    ]
+    same_rates = ours.compiled or theirs.compiled or rates[0] == rates[1]
+    return bool(
+        expected.has_dropout and same_rates and first and first.kind in ("output", "loss") and first.step == 0
+    )
+
+
+def _effect(without: Record, with_dropout: Record) -> float:
+    plain, noisy = (each.ranks[0].steps[0] for each in (without, with_dropout))
+    shared = (
+        tag
+        for tag in plain
+        if tag.startswith(("output", "gradient"))
+        and plain[tag].get("shape") == noisy.get(tag, {}).get("shape")
+    )
+    sizes = sorted(relative_error(plain[tag], noisy[tag]) for tag in shared if plain[tag].get("norm"))
+    return sizes[len(sizes) // 2] if sizes else 0.0

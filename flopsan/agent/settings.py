@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import importlib.metadata
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 from flopsan.errors import FlopsanError, nearest
 from flopsan.rules.rule import CONFIDENCES
-from flopsan.runtime.toml_file import convert, read_text, read_toml
+from flopsan.runtime.toml_file import as_text, convert, parse_toml, read_text
 
+SETTINGS_FILES = ("flopsan.toml", "pyproject.toml")
 ALL = "ALL"
 NEWEST_TORCH = (2, 13)  # where none is installed
 
 
 class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
-    """docs/check.md describes each key."""
+    """docs/check.md and docs/gate.md describe the keys."""
 
     select: list[str] = msgspec.field(default_factory=lambda: [ALL])
     extend_select: list[str] = []
@@ -34,6 +35,13 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     baseline: str | None = None
     packs: list[str] = []
     torch_version: str | None = None
+    # The contract: what the gate holds an edit to.
+    command: str | None = None
+    variants: list[str] = []
+    level: Literal["exact", "rounding", "precision", "behaviour"] = "rounding"
+    host_memory: str | None = None
+    device_memory: str | None = None
+    job_steps: Annotated[int, msgspec.Meta(gt=0)] | None = None
 
 
 @dataclass(frozen=True)
@@ -126,13 +134,25 @@ def _chosen(rule: str, select: Sequence[str], ignore: Sequence[str], otherwise: 
 
 
 def _read(folder: Path) -> Found | None:
-    if (path := folder / "flopsan.toml").is_file():
-        return Found(convert(read_toml(path), Settings, str(path)), path)
+    texts = {name: read_text(folder / name) for name in SETTINGS_FILES if (folder / name).is_file()}
+    return _parsed(folder, texts)
+
+
+def settings_in(folder: Path, files: Mapping[str, bytes]) -> Settings:
+    """From the contents of a folder's files, as a revision has them."""
+    found = _parsed(folder, {name: as_text(files[name]) for name in SETTINGS_FILES if files.get(name)})
+    return found.settings if found else Settings()
+
+
+def _parsed(folder: Path, texts: Mapping[str, str]) -> Found | None:
+    own, shared = (folder / name for name in SETTINGS_FILES)
+    if own.name in texts:
+        return Found(convert(parse_toml(texts[own.name], own), Settings, str(own)), own)
     # Another tool's broken pyproject.toml is not our business.
-    if (path := folder / "pyproject.toml").is_file() and re.search(r"tool\.flopsan", read_text(path)):
-        tools = read_toml(path).get("tool")
+    if "tool.flopsan" in texts.get(shared.name, ""):
+        tools = parse_toml(texts[shared.name], shared).get("tool")
         if isinstance(tools, dict) and "flopsan" in tools:
-            return Found(convert(tools["flopsan"], Settings, f"{path}, [tool.flopsan]"), path)
+            return Found(convert(tools["flopsan"], Settings, f"{shared}, [tool.flopsan]"), shared)
     return None
 
 

@@ -11,12 +11,11 @@ import math
 import os
 import select
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
-from flopsan.agent.bench import Bench
+from flopsan.agent.bench import Bench, Usage, usage_of
 from flopsan.agent.speedup import Pair, Speedup, from_launches, from_turns
 from flopsan.errors import JobError
-from flopsan.runtime.journals import Journal
 from flopsan.runtime.launch import POLL_S, Edits, Launch
 
 TURN_NS = 100_000_000  # long enough that waking up, and a GPU's sync, are lost in it
@@ -26,25 +25,40 @@ MOST_TURNS = 96
 UNCLEAR_ROUND_NS = 8_000_000_000
 ROUND_NS = 40_000_000_000  # for one side; a job with slow steps takes fewer turns
 MOST_ROUNDS = 3
+SLOW_START_NS = 10_000_000_000
 # Once the gain is surely below this, more rounds could not make it worth a patch.
 WORTH_A_PATCH = 1.03
 
 
 @dataclass(frozen=True)
-class Memory:
-    host_bytes: int
-    device_bytes: int
-
-
-@dataclass(frozen=True)
 class Timing:
     speedup: Speedup
-    before: Memory
-    after: Memory
+    before: Usage
+    after: Usage
+
+    @property
+    def break_even_steps(self) -> int | None:
+        """How many steps repay the start-up that the edit adds. None if they are not surely faster."""
+        if self.speedup.low <= 1:
+            return None
+        saved_ns = self.before.duration_ns / self.before.steps * (1 - 1 / self.speedup.ratio)
+        return math.ceil(max(0, self.after.startup_ns - self.before.startup_ns) / saved_ns)
+
+
+def _takes_turns(bench: Bench) -> bool:
+    return bool(bench.signal and bench.fits_twice and bench.ranks == 1)
+
+
+def forecast(bench: Bench) -> tuple[int, int]:
+    """The launches and the nanoseconds of one round."""
+    if _takes_turns(bench):
+        return 2, 2 * (bench.startup_ns + math.prod(_lengths(bench)) * bench.step_ns)
+    count = 3 if bench.survey else 4
+    return count, count * (bench.startup_ns + _launch_steps(bench) * bench.step_ns)
 
 
 def measure(bench: Bench, before: Edits, after: Edits, doing: str) -> Timing:
-    if bench.signal and bench.fits_twice and bench.ranks == 1:
+    if _takes_turns(bench):
         # A job may not bear a twin: it takes a port, a lock or all of the memory.
         with contextlib.suppress(JobError):
             if timing := _by_turns(bench, (before, after), doing):
@@ -93,38 +107,44 @@ def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str) -> Timing | 
                 alive = [each is not None for each in taken.values()]
                 if all(alive):
                     turns.append((taken[first] or 1, taken[second] or 1))
-            memory = [_memory(player.finish()) for player in players]
+            usages = [player.finish() for player in players]
         if len(turns) < FEWEST_TURNS:
             return None
         rounds.append(turns)
         speedup = from_turns(rounds)
         if _is_clear(speedup) or len(rounds) == MOST_ROUNDS:
-            return Timing(speedup, *memory)
+            return Timing(speedup, *usages)
+
+
+def _launch_steps(bench: Bench) -> int:
+    known = bench.last_step - bench.first_step + 1
+    return known if bench.survey else min(math.prod(_lengths(bench)), known)
 
 
 def _by_launches(bench: Bench, edits: tuple[Edits, Edits], doing: str) -> Timing:
-    steps = min(math.prod(_lengths(bench)), bench.last_step - bench.first_step + 1)
-    times: tuple[list[int], list[int]] = ([], [])
-    memory = {}
+    steps, usages = _launch_steps(bench), (list[Usage](), list[Usage]())
+    spare = [bench.survey] if bench.survey and not edits[0] else []
     while True:
         for side in (0, 1, 1, 0):  # so that a drift of the machine falls on both alike
+            if side == 0 and spare:
+                usages[side].append(spare.pop())
+                continue
             with bench.launch({"task": "time", "turns": False, "steps": steps}, edits[side]) as launch:
-                journal = launch.wait(bench.progress, f"{doing}: launch {len(times[0] + times[1]) + 1}")
-            timed = journal.last("turn" if bench.signal else "end")
-            if not timed:
+                journal = launch.wait(bench.progress, f"{doing}: launch {sum(map(len, usages)) + 1}")
+            if not journal.all("turn" if bench.signal else "end"):
                 raise JobError(
                     f"The job ended before step {bench.first_step + steps}, which it reached before."
                 )
-            times[side].append(timed["duration_ns"])
-            memory[side] = _memory(journal)
-        speedup = from_launches(list(zip(*times, strict=True)))
-        if _is_clear(speedup) or len(times[0]) == 2 * MOST_ROUNDS:
-            return Timing(speedup, memory[0], memory[1])
+            usages[side].append(usage_of(launch, journal))
+        speedup = from_launches([(a.duration_ns, b.duration_ns) for a, b in zip(*usages, strict=True)])
+        # Only a job that starts quickly can afford more than one block.
+        if _is_clear(speedup) or len(usages[0]) == 2 * MOST_ROUNDS or bench.startup_ns > SLOW_START_NS:
+            return Timing(speedup, *map(_overall, usages))
 
 
-def _memory(journal: Journal) -> Memory:
-    machine = journal.last("end").get("machine", {})
-    return Memory(machine.get("host_bytes", 0), machine.get("device_bytes", 0))
+def _overall(usages: list[Usage]) -> Usage:
+    durations, steps, startups, *memories = zip(*map(astuple, usages), strict=True)
+    return Usage(sum(durations), sum(steps), min(startups), *map(max, memories))
 
 
 class _Player:
@@ -157,7 +177,7 @@ class _Player:
         self._launch.pause()
         return int(os.read(self._reports, 64))
 
-    def finish(self) -> Journal:
+    def finish(self) -> Usage:
         self._launch.resume()
         os.write(self._orders, b"0\n")
-        return self._launch.wait()
+        return usage_of(self._launch, self._launch.wait())

@@ -63,3 +63,19 @@ def job_options(command: Command) -> Command:
     for option in reversed(_OPTIONS):
         command = option(command)
     return command
+
+
+def gate_options(command: Command) -> Command:
+    level = click.option(
+        "--level",
+        type=click.Choice(["exact", "rounding", "precision", "behaviour"]),
+        help="The most that an edit may change.  [default: rounding]",
+    )
+    variant = click.option(
+        "--variant",
+        "variants",
+        metavar="'ARGS'",
+        multiple=True,
+        help="More arguments for the job, under which a change must also hold. Repeatable.",
+    )
+    return level(variant(command))

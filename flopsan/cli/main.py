@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 import flopsan
-from flopsan.cli.job_options import JobCommand, job_options
+from flopsan.cli.job_options import JobCommand, gate_options, job_options
 from flopsan.cli.output import emit, output_options
 from flopsan.cli.rule_options import rule_options
 from flopsan.cli.source_commands import check, rules
@@ -87,20 +87,7 @@ def analyze(output_format: str, output: Path | None, **job: Any) -> None:
 @main.command(cls=JobCommand)
 @click.argument("script", required=False)
 @job_options
-@click.option(
-    "--level",
-    type=click.Choice(["exact", "rounding", "precision", "behaviour"]),
-    default="rounding",
-    show_default=True,
-    help="The most that a rewrite may change.",
-)
-@click.option(
-    "--variant",
-    "variants",
-    metavar="'ARGS'",
-    multiple=True,
-    help="More arguments for the job, under which a change must also hold. Repeatable.",
-)
+@gate_options
 @click.option("--apply", is_flag=True, help="Write what was kept to the project's files.")
 @rule_options
 @output_options("text", "json")
@@ -116,6 +103,28 @@ def optimize(output_format: str, output: Path | None, **job: Any) -> None:
     with progress_display() as progress:
         result = api.optimize(progress=progress, **job)
     emit(result.to_json() if output_format == "json" else optimization_report(result), output)
+
+
+@main.command(cls=JobCommand)
+@click.argument("script", required=False)
+@click.option("--patch", metavar="FILE", help="Gate this patch, and not the working tree.")
+@click.option("--base", metavar="REV", help="The original.  [default: HEAD]")
+@job_options
+@gate_options
+@output_options("text", "json")
+def verify(output_format: str, output: Path | None, **job: Any) -> None:
+    """Check that an edit computes the same and is faster.
+
+    The job is named as for `analyze`. No file changes. It exits with 0 only if the verdict is `faster`.
+    """
+    from flopsan import api
+    from flopsan.report.progress import progress_display
+    from flopsan.report.verdicts import verification_report
+
+    with progress_display() as progress:
+        result = api.verify(progress=progress, **job)
+    emit(result.to_json() if output_format == "json" else verification_report(result), output)
+    sys.exit(int(result.verdict.name != "faster"))
 
 
 @main.command()

@@ -16,7 +16,10 @@ LOG_EVERY_S = 2.0
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[[str], None]]:
-    """A message is `STAGE` or `STAGE: DETAIL`, and ends in a percentage where the work's length is known."""
+    """A message is `STAGE` or `STAGE: DETAIL`, and ends in a percentage where the work's length is known.
+
+    A whole sentence stays on the screen.
+    """
     if not sys.stderr.isatty():
         yield _logging()
         return
@@ -31,6 +34,9 @@ def progress_display() -> Iterator[Callable[[str], None]]:
     task = display.add_task("")
 
     def show(message: str) -> None:
+        if message.endswith("."):
+            display.console.print(plain(message), markup=False, highlight=False)
+            return
         percent = PERCENT.search(message)
         display.columns = (BarColumn() if percent else display.columns[0], text)
         display.update(task, description=plain(message), completed=int(percent[1]) if percent else 0)
@@ -49,7 +55,9 @@ def _logging() -> Callable[[str], None]:
     def show(message: str) -> None:
         nonlocal stage, shown_s
         percent = PERCENT.search(message)
-        if time.monotonic() > shown_s + LOG_EVERY_S if percent else message.partition(":")[0] != stage:
+        if message.endswith("."):
+            print(message, file=sys.stderr, flush=True)
+        elif time.monotonic() > shown_s + LOG_EVERY_S if percent else message.partition(":")[0] != stage:
             stage, shown_s = message.partition(":")[0], time.monotonic()
             print(f"{stage}...{percent[0] if percent else ''}", file=sys.stderr, flush=True)
 

@@ -57,7 +57,7 @@ def capture(job: Job, run: Path, steps: int | None, skip: int, progress: Progres
     state = _Capture(job, run, progress)
     assembler, warnings = state.assembler, state.assembler.warnings
     timing = first = state.launch("Timing the job", steps=steps, skip=skip)
-    signal, count = _best_signal(first)
+    signal, count = best_signal(first)
     if job.marker and not count:
         raise FlopsanError(f"The job never reached {job.marker.file}:{job.marker.line}, named by --step-at.")
     if not first.last("end")["stopped"] and count > FEWEST_STEPS:
@@ -107,7 +107,7 @@ def capture(job: Job, run: Path, steps: int | None, skip: int, progress: Progres
     )
 
 
-def _best_signal(journal: Journal) -> tuple[tuple[str, int], int]:
+def best_signal(journal: Journal) -> tuple[tuple[str, int], int]:
     """The signal that marks the steps, and how often it fired. With hindsight, if the job ran to its end."""
     counts = {(kind, number): count for kind, number, count in journal.last("end")["signals"]}
     followed = tuple(journal.last("signal").get("signal", ()))

@@ -37,11 +37,14 @@ class Job:
     profiler: str = "torch"  # one of PROFILERS
 
     def with_arguments(self, arguments: str) -> Job:
-        try:
-            extra = shlex.split(arguments)
-        except ValueError as error:
-            raise FlopsanError(f"Cannot read the variant {arguments!r}: {error}.") from None
-        return replace(self, argv=(*self.argv, *extra), label=f"{self.label} {arguments}")
+        return replace(self, argv=(*self.argv, *split_command(arguments)), label=f"{self.label} {arguments}")
+
+
+def split_command(text: str) -> list[str]:
+    try:
+        return shlex.split(text)
+    except ValueError as error:
+        raise FlopsanError(f"Cannot read the arguments {text!r}: {error}.") from None
 
 
 def find_root(folder: Path) -> Path:

@@ -39,6 +39,7 @@ SILENT_TIMEOUT_S = 60.0
 IDLE_CPU_SHARE = 0.1  # the probe's own ticks, and a library's polling threads, stay under this
 FX_TIMEOUT_S = 90.0
 LOG_LINES = 20
+BATCHES = "batches"  # the folder of a run in which one launch leaves its batches for the next
 
 
 def no_progress(message: str) -> None:
@@ -57,6 +58,7 @@ class Launch:
         nsys: NsysSession | None = None,
     ) -> None:
         self.job, self._plan, self._edits, self._nsys = job, plan, dict(edits), nsys
+        self._run = run
         numbered = (run / "launches" / str(number) for number in itertools.count(1))
         self._folder = next(folder for folder in numbered if not folder.exists())
         self.records = self._folder / "records"
@@ -90,7 +92,7 @@ class Launch:
             job.root,
             job.cwd,
             edits=self._edits,
-            allow=(*job.allow_write, self.records, self.log),
+            allow=(*job.allow_write, self.records, self.log, *self._run.glob(BATCHES)),
             kept=startup_folder(job),
         )
         self._exit.callback(self._tidy)
@@ -100,8 +102,12 @@ class Launch:
             "redirect": scratch.probe_plan(),
             "roots": [str(scratch.mirror), str(job.root)],
             "records": str(self.records),
+            "log": str(self.log),
         }
         environment = {"PYTHONHASHSEED": "0", "KINETO_LOG_LEVEL": "5", **os.environ, "PYTHONUNBUFFERED": "1"}
+        if self._plan.get("task") in ("parity", "time"):
+            is_parity = self._plan["task"] == "parity"
+            environment.update(PARITY=str(int(is_parity)), PARITY_OUT=str(self.records / "at-exit.json"))
         if job.first_on_path:
             environment["PATH"] = os.pathsep.join(
                 [str(job.first_on_path), environment.get("PATH", os.defpath)]

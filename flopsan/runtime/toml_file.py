@@ -31,6 +31,10 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
         raise FlopsanError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > most_bytes:
         raise FlopsanError(f"{path} is over the limit of {most_bytes >> 20} MB.")
+    return as_text(data)
+
+
+def as_text(data: bytes) -> str:
     try:
         text = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig")
     except UnicodeError:
@@ -39,8 +43,12 @@ def read_text(path: Path, most_bytes: int = MOST_BYTES) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    return parse_toml(read_text(path), path)
+
+
+def parse_toml(text: str, path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(read_text(path))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise FlopsanError(f"{path} is not valid TOML: {error}.") from None
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from flopsan.agent import gate, timing
-from flopsan.agent.bench import Bench
-from flopsan.agent.sameness import ParityCheck
+from flopsan.agent.bench import Bench, Usage
+from flopsan.agent.sameness import ParityCheck, check_all
 from flopsan.agent.speedup import Speedup
-from flopsan.agent.timing import Memory, Timing
+from flopsan.agent.timing import Timing
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime import store
 from flopsan.runtime.job import resolve_job
@@ -73,7 +73,7 @@ def check(module_project):
 
 
 def test_the_same_mathematics_in_another_order_passes(check):
-    assert check.check(edit(*SOUND), "").ok
+    assert check_all([check], edit(*SOUND), "").ok
 
 
 @pytest.mark.parametrize(
@@ -89,27 +89,27 @@ def test_the_same_mathematics_in_another_order_passes(check):
     ],
 )
 def test_a_wrong_edit_is_refused_at_its_first_difference(check, old, new, difference):
-    parity = check.check(edit((old, new)), "")
+    parity = check_all([check], edit((old, new)), "")
     assert not parity.ok
     assert difference in parity.first_difference
 
 
 def test_an_edit_that_never_ran_is_unverified(check):
-    parity = check.check(edit(('print("done")', "model.zero_grad()")), "")
+    parity = check_all([check], edit(('print("done")', "model.zero_grad()")), "")
     assert not parity.ok
     assert "train.py:29" in parity.unverified
 
 
 def test_a_job_in_bfloat16_with_a_scaler_gets_limits_that_fit(project):
     check = ParityCheck(bench_for(project, JOB, "narrow"))
-    assert check.check(edit(*SOUND), "").ok
-    assert not check.check(edit(("/ 4)", "/ 2)")), "").ok
+    assert check_all([check], edit(*SOUND), "").ok
+    assert not check_all([check], edit(("/ 4)", "/ 2)")), "").ok
 
 
 def test_a_job_that_differs_from_itself_is_not_judged(project):
     source = LOGGING.replace("ones(4)", "ones(4) * os.getpid()").replace("sys.argv[1]", "os.devnull")
     check = ParityCheck(bench_for(project, source, signal=("module", 0)))
-    assert "differs from itself" in check.check(edit(source=source), "").unverified
+    assert "differs from itself" in check_all([check], edit(source=source), "").unverified
 
 
 LOGGING = """
@@ -153,7 +153,7 @@ def test_the_two_sides_alternate_over_the_same_steps(
 def test_a_verdict_follows_the_interval_and_the_memory(
     project, monkeypatch, interval, device_gigabytes, verdict
 ):
-    before, after = Memory(10**9, 19.3e9), Memory(10**9, device_gigabytes * 1e9)
+    before, after = Usage(1, 1, 0, 10**9, 19.3e9), Usage(1, 1, 0, 10**9, device_gigabytes * 1e9)
     monkeypatch.setattr(
         gate, "measure", lambda *_: Timing(Speedup(sum(interval) / 2, *interval), before, after)
     )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import builtins
 import json
+import os
+import sys
 
 from . import collector, redirect, seeds, trackers
 from .imports import after_import
@@ -18,10 +20,12 @@ def attach(plan_path: str) -> None:
     trackers.switch_off()
     if "task" not in plan:
         return
+    # For a job that imports parity, in an environment that lacks it.
+    sys.path.append(os.path.join(os.path.dirname(plan_path), "fallback"))
     seeds.seed_python()
     collector.install()
     project = Project(plan["roots"])
-    coverage = Coverage(project, plan.get("watch", ()))
+    coverage = Coverage(project, plan.get("watch", ()), plan["records"])
     # A line marked by --step-at may run before torch is imported, or in a process that never imports it.
     builtins.__dict__["__flopsan_step__"] = lambda: None
 

@@ -72,6 +72,11 @@ class Follower:
         seeds.seed_torch(torch)
         self._hooks.install()
         after_import("torch._dynamo", private.hide_from_dynamo)
+        if self._coverage.lines:
+            after_import(
+                "torch._dynamo.symbolic_convert",
+                lambda each: private.on_traced_line(each, self._coverage.note),
+            )
         builtins.__dict__["__flopsan_step__"] = lambda: self._fire("marker", None)
         with contextlib.suppress(RuntimeError, ValueError, OSError):
             faulthandler.register(STACK_SIGNAL, all_threads=False)
@@ -118,6 +123,10 @@ class Follower:
             self._finder.loader_is_open = False
         with self._guarded():
             return self._task.enter(phase, subject, call)
+
+    def exchange(self, iterator: Any, batch: Any) -> Any:
+        with self._guarded():
+            return self._task.exchange(iterator, batch)
 
     def leave(self, phase: str, subject: Any, result: Any) -> None:
         nested = phase in self._hooks.phases

@@ -20,9 +20,14 @@ from . import collector, private
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+class EndOfEpoch(BaseException):
+    """Raised by a listener as a batch is asked for, to end the loader there."""
+
+
 class Listener(Protocol):
     def enter(self, phase: str, subject: Any, call: Call) -> Call: ...
     def leave(self, phase: str, subject: Any, result: Any) -> None: ...
+    def exchange(self, iterator: Any, batch: Any) -> Any: ...
     def setting(self, name: str, subject: Any) -> None: ...
 
 
@@ -34,6 +39,8 @@ class Hooks:
         # While a window is profiled: (time, phase or module) on entry and (time, None) on exit, flattened.
         self.phase_marks: list[Any] | None = None
         self.module_marks: list[Any] | None = None
+        # If set, it is handed each inner module and its call to make.
+        self.around_inner: Callable[[Any, Callable[[], Any]], Any] | None = None
         self._claimed = False
 
     def install(self) -> None:
@@ -74,12 +81,17 @@ class Hooks:
             self.phase_marks.extend((time.perf_counter_ns(), None))
 
     def _run(self, phase: str, subject: Any, function: Callable[..., Any], call: Call) -> Any:
-        args, kwargs = self.listener.enter(phase, subject, call)
+        try:
+            args, kwargs = self.listener.enter(phase, subject, call)
+        except EndOfEpoch:
+            raise StopIteration from None
         self._push(phase)
         try:
             result = function(*args, **kwargs)
         finally:
             self._pop()
+        if is_batch(phase, subject) and phase not in self.phases:
+            result = self.listener.exchange(subject, result)
         self.listener.leave(phase, subject, result)
         return result
 
@@ -118,6 +130,12 @@ class Hooks:
                 return original(module, *args, **kwargs)
             # An optimizer's closure runs the model. Anything else that does so is part of its own phase.
             if self.phases and self.phases[-1] != "optimizer":
+                if (
+                    self.around_inner
+                    and self.phases[-1] == "forward"
+                    and self.thread == threading.get_ident()
+                ):
+                    return self.around_inner(module, lambda: original(module, *args, **kwargs))
                 if self.module_marks is None or self.thread != threading.get_ident():
                     return original(module, *args, **kwargs)
                 return marked(module, *args, **kwargs)

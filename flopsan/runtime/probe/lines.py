@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import os
 import sys
+import threading
 import time
 from collections import Counter
 from collections.abc import Iterable
@@ -10,6 +13,8 @@ from types import CodeType, FrameType
 from typing import Any
 
 from .project import Project
+
+COVERAGE = "coverage.txt"  # among a launch's records
 
 # No op fits in less than this under the profiler, so shorter lines are left to the samples.
 SHORTEST_LINE_NS = 1_000
@@ -128,22 +133,32 @@ class LineTracer:
 
 
 class Coverage:
-    """Which lines of some files have run, from the start of the process."""
+    """Which lines of some files have run. Each is written down at once, since a worker has no last word."""
 
-    def __init__(self, project: Project, files: Iterable[str]) -> None:
+    def __init__(self, project: Project, files: Iterable[str], folder: str) -> None:
         self.lines: dict[str, set[int]] = {file: set() for file in files}
+        self._project, self._path = project, os.path.join(folder, COVERAGE)
 
         def on_call(frame: FrameType, event: str, arg: Any) -> Any:
-            lines = self.lines.get(project[frame.f_code.co_filename] or "")
+            filename = frame.f_code.co_filename
+            lines = self.lines.get(project[filename] or "")
             if lines is None:
                 return None
 
             def on_line(frame: FrameType, event: str, arg: Any) -> Any:
-                if event == "line":
-                    lines.add(frame.f_lineno)
+                if event == "line" and frame.f_lineno not in lines:
+                    self.note(filename, frame.f_lineno)
                 return on_line
 
             return on_line
 
         if self.lines:
             sys.settrace(on_call)
+            threading.settrace(on_call)
+
+    def note(self, filename: str, line: int) -> None:
+        file = self._project[filename] or ""
+        if file in self.lines and line not in self.lines[file]:
+            self.lines[file].add(line)
+            with open(self._path, "ab", buffering=0) as log:
+                log.write(json.dumps([file, line]).encode() + b"\n")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -56,3 +56,29 @@ def _code_in(namespace: Any, module: str) -> Iterator[CodeType]:
             while pending:
                 yield (code := pending.pop())
                 pending.extend(each for each in code.co_consts if isinstance(each, CodeType))
+
+
+def script_as(wrapper: Any, original: Any) -> None:
+    """Have TorchScript compile the original where it meets the wrapper. Without it, scripting fails."""
+    wrapper.__prepare_scriptable__ = lambda: original
+    with contextlib.suppress(AttributeError):
+        builtins = torch.jit._builtins
+        if operator := builtins._find_builtin(original):
+            builtins._register_builtin(wrapper, operator)
+
+
+def on_traced_line(convert: Any, note: Callable[[str, int], None]) -> None:
+    """Tell of each line that dynamo compiles, which Python then never runs. Without it, they seem unrun."""
+    translator = getattr(convert, "InstructionTranslatorBase", None)
+    if translator is None or not hasattr(translator, "step"):
+        return
+    original = translator.step
+
+    def step(self: Any) -> Any:
+        try:
+            return original(self)
+        finally:
+            with contextlib.suppress(AttributeError):
+                note(self.f_code.co_filename, self.lineno)
+
+    translator.step = step

@@ -7,22 +7,44 @@ one path, and the model and the optimizer are tested apart. The last steps run f
 
 from __future__ import annotations
 
-import gc
+import contextlib
+import functools
+import os
+import sys
 import zlib
 from typing import Any
 
 import torch
 
-from .hooks import Call, Scaled
+from . import batches, horizon
+from .dropout import Dropout
+from .hooks import Call, EndOfEpoch, Scaled, is_batch
+from .imports import after_import
+from .lasting import Lasting
 from .sketch import sketch
 from .task import Process, Task
 from .tensors import tensors_in
 
 EVAL_STEP = 1
-STATE_EVERY = 4  # frozen weights are large and rarely change
+STATE_EVERY = 5  # frozen weights are large and rarely change
 # The tensors of one step beyond these are left out, which bounds a step that holds a whole evaluation.
 MOST_CALLS = 64
 MOST_TENSORS_A_CALL = 64
+MOST_TENSORS_A_FILE = 4096
+MOST_INNER_CALLS = 512
+EPOCH_STEPS = 5
+GROUP_SETTINGS = (
+    "lr",
+    "betas",
+    "eps",
+    "weight_decay",
+    "momentum",
+    "dampening",
+    "nesterov",
+    "amsgrad",
+    "alpha",
+)
+WRITERS = {"safetensors.torch": "save_file", "numpy": "save"}
 
 
 class Sketching(Task):
@@ -30,21 +52,68 @@ class Sketching(Task):
         super().__init__(process)
         self._step = 0
         self._sketches: dict[str, dict[str, Any]] = {}
+        self._facts: dict[str, Any] = {}  # these must be equal
         self._calls: dict[str, int] = {}
         self._names: dict[int, str] = {}
         self._before: list[tuple[str, Any, torch.Tensor]] = []
         self._depth = 0
         self._owned: set[int] = set()
-        self._bystanders: list[Any] | None = None
-        self._narrow = False
+        self._narrow = self._compiled = False
+        self._lasting, self._batches = Lasting(process.models), batches.Batches()
+        self._dropout = Dropout(self.plan.get("dropout_off", False))
+        self._schedulers: list[Any] = []
+        self._reached: set[str] = set()
+        self._looked_inside: set[tuple[str, bool]] = set()
+        self._inside: str | None = (
+            None  # what is added to the tags of a model's inner modules, while they count
+        )
+        self._inner_left = 0
+        self._sampled: set[int] = set()
+        self._is_wound_up = self._has_looked_ahead = False
+
+    def begin(self) -> None:
+        self._dropout.install()
+        self.process.hooks.around_inner = self._around_inner
+        self._watch_schedulers()
+        for module, name in WRITERS.items():
+            after_import(module, functools.partial(self._watch_writer, name=name))
+
+    def _watch_schedulers(self) -> None:
+        kind = torch.optim.lr_scheduler.LRScheduler
+        original = kind.__init__
+
+        @functools.wraps(original)
+        def wrapper(scheduler: Any, *args: Any, **kwargs: Any) -> None:
+            original(scheduler, *args, **kwargs)
+            self._schedulers.append(scheduler)
+
+        kind.__init__ = wrapper  # type: ignore[method-assign, assignment]
+
+    def _watch_writer(self, module: Any, name: str) -> None:
+        original = getattr(module, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            values = [*args, *kwargs.values()]
+            if len(values) > 1 and self._forced and self.process.hooks.thread is not None:
+                if name == "save":
+                    with contextlib.suppress(TypeError, ValueError):  # an array of objects
+                        self._saved(torch.tensor(values[1]), values[0])
+                else:
+                    self._saved(*values[:2])
+            return original(*args, **kwargs)
+
+        setattr(module, name, wrapper)
 
     @property
     def _forced(self) -> bool:
         return bool(self.plan.get("whole")) or self._step < self.plan["steps"]
 
-    def _record(self, kind: str, name: str, value: Any, **facts: Any) -> None:
+    def _record(
+        self, kind: str, name: str, value: Any, most: int = MOST_TENSORS_A_CALL, **facts: Any
+    ) -> None:
         for position, (path, tensor) in enumerate(tensors_in(value)):
-            if position < MOST_TENSORS_A_CALL and (found := sketch(tensor)) is not None:
+            if position < most and (found := sketch(tensor)) is not None:
                 self._sketches[f"{kind} {name}{path}"] = {**found, **facts}
 
     def _numbered(self, name: str) -> str | None:
@@ -58,28 +127,84 @@ class Sketching(Task):
 
     def enter(self, phase: str, subject: Any, call: Call) -> Call:
         args, kwargs = call
-        if phase == "forward" and self._forced:
-            name = self._name_of(subject)
-            self._narrow = self._narrow or _is_narrow()
-            if label := self._numbered(f"to {name}"):
-                self._record("input", label, {**dict(enumerate(args[1:])), **kwargs})
-            if self._step == EVAL_STEP and subject.training and self._calls[f"to {name}"] == 1:
-                self._record_in_eval(name, subject, call)
+        if phase == "forward":
+            self._before_forward(subject, call)
         elif phase == "backward" and args and (label := self._numbered("of backward")):
             self._record("loss", label, args[0])
+            self._batches.used(trains=True)
+        elif is_batch(phase, subject) and not self._batches.asked(subject, self._step):
+            raise EndOfEpoch
+        elif phase == "loader" and not is_batch(phase, subject) and self._forced:
+            self._before_pass(subject)
+        elif phase == "checkpoint" and self._forced:
+            self._saved(*[*args, *kwargs.values(), None, None][:2])
         elif phase == "optimizer" and not isinstance(subject, Scaled) and self._forced:
             self._depth += 1
             if self._depth == 1:
                 return self._before_update(subject, call)
         return call
 
+    def _before_forward(self, module: Any, call: Call) -> None:
+        is_model = self.process.models.note(module)[0]
+        if is_model and not (module.training and torch.is_grad_enabled()) and self._owned:
+            self._batches.used(trains=False)
+        if self._forced:
+            name = self._name_of(module)
+            self._narrow = self._narrow or _is_narrow()
+            self._compiled = self._compiled or "torch._inductor.compile_fx" in sys.modules
+            if label := self._numbered(f"to {name}"):
+                self._record(
+                    "input", label, {**dict(enumerate(call[0][1:])), **call[1]}, optional=not is_model
+                )
+            if self._step == EVAL_STEP and module.training and self._calls[f"to {name}"] == 1:
+                self._record_in_eval(name, module, call)
+            # Inner modules say where a difference begins. That is at a model's first call in each mode.
+            if (name, module.training) not in self._looked_inside:
+                self._looked_inside.add((name, module.training))
+                self._inside, self._inner_left = "", MOST_INNER_CALLS
+        self._dropout.before(module)
+
+    def _around_inner(self, module: Any, run: Any) -> Any:
+        self._dropout.before(module)
+        result = run()
+        if self._inside is not None and self._inner_left > 0:
+            self._inner_left -= 1
+            if label := self._numbered(f"{self._name_of(module)}{self._inside}"):
+                self._record("inner", label, result, most=1)
+        return result
+
+    def _before_pass(self, loader: Any) -> None:
+        label = self._numbered("loader") or "loader"
+        self._facts[label] = batches.describe(loader)
+        if self.plan.get("replay") and id(loader.dataset) not in self._sampled:
+            self._sampled.add(id(loader.dataset))
+            self._record("sample", f"of dataset {len(self._sampled)}", batches.some_samples(loader))
+
+    def _saved(self, value: Any, target: Any) -> None:
+        """Files go by their order, since their names may hold the time."""
+        if isinstance(target, (str, os.PathLike)) or hasattr(target, "name"):
+            label = self._numbered("file")
+            value = value.state_dict() if isinstance(value, torch.nn.Module) else value
+            self._reached.add("a save")
+            if label:
+                self._facts[f"saved {label}"] = (
+                    {"keys": sorted(map(str, value))} if isinstance(value, dict) else {}
+                )
+                self._record("saved", label, value, most=MOST_TENSORS_A_FILE)
+
     def _record_in_eval(self, name: str, module: Any, call: Call) -> None:
         """A short run may never reach the job's own evaluation, so run the model once in eval mode."""
-        if not self._owned or isinstance(module, torch.nn.parallel.DistributedDataParallel):
+        if not self._owned or any(
+            "FSDP" in kind.__name__ or "FullySharded" in kind.__name__ for kind in type(module).__mro__
+        ):
             return
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel):
+            module = module.module
         hooks = self.process.hooks
         modes = [(each, each.training) for each in module.modules()]
-        thread, hooks.thread = hooks.thread, None
+        rates, self._dropout.rates = self._dropout.rates, []
+        self._inside, self._inner_left = " in eval mode", MOST_INNER_CALLS
+        hooks.phases.append("forward")
         try:
             for each, _ in modes:
                 each.training = False
@@ -89,16 +214,42 @@ class Sketching(Task):
         except Exception as error:
             self._sketches[f"output of {name} in eval mode"] = {"error": type(error).__name__}
         finally:
-            hooks.thread = thread
+            hooks.phases.pop()
+            self._facts[f"dropout of {name} in eval mode"] = {"rates": sorted(self._dropout.rates)}
+            self._inside, self._dropout.rates = None, rates
             for each, training in modes:
                 each.training = training
             torch.clear_autocast_cache()  # it now holds weights that were cast without a gradient
 
+    def exchange(self, iterator: Any, batch: Any) -> Any:
+        replay = self.plan.get("replay")
+        if not replay:
+            return batch
+        if self._forced and (label := self._numbered("batch")):
+            self._record("own", label, batch)
+        rank = (
+            torch.distributed.get_rank()
+            if torch.distributed.is_available() and torch.distributed.is_initialized()
+            else 0
+        )
+        hooks = self.process.hooks
+        thread, hooks.thread = hooks.thread, None  # this save is not the job's
+        try:
+            return self._batches.replayed(batch, replay["folder"], rank, replay["records"])
+        finally:
+            hooks.thread = thread
+
     def leave(self, phase: str, subject: Any, result: Any) -> None:
+        if phase == "loader" and not is_batch(phase, subject):
+            self._batches.opened(result, self._step)
         if not self._forced:
             return
-        if phase == "forward" and (label := self._numbered(f"of {self._name_of(subject)}")):
-            self._record("output", label, result)
+        if phase == "forward":
+            self._inside, is_model = None, self.process.models.note(subject)[0]
+            if is_model and self._owned and not (subject.training and torch.is_grad_enabled()):
+                self._reached.add("an evaluation")
+            if label := self._numbered(f"of {self._name_of(subject)}"):
+                self._record("output", label, result, optional=not is_model)
         elif phase == "backward" and (self.process.finder.followed or ("",))[0] == "backward":
             self._force(list(self._parameters().values()), None)  # the job updates its weights by hand
         elif phase == "optimizer" and not isinstance(subject, Scaled):
@@ -127,6 +278,11 @@ class Sketching(Task):
             for number, group in enumerate(optimizer.param_groups)
             for index, parameter in enumerate(group["params"])
         ]
+        groups = (group for group in optimizer.param_groups for _ in group["params"])
+        for (name, _), group in zip(parameters, groups):  # noqa: B905
+            self._facts[f"setting of {name}"] = {
+                key: _plain(group[key]) for key in GROUP_SETTINGS if key in group
+            }
         self._owned.update(id(parameter) for _, parameter in parameters)
         self._before = [(name, each, each.detach().to("cpu", copy=True)) for name, each in parameters]
         args, kwargs = call
@@ -175,44 +331,76 @@ class Sketching(Task):
         if self.plan.get("whole"):
             return False
         last = step == self.plan["steps"] - 1
-        if self._forced and not last and step % STATE_EVERY == (self.plan["steps"] - 2) % STATE_EVERY:
+        if not self._has_looked_ahead:
+            self._look_ahead()
+        if self._forced and not last and step % STATE_EVERY == 0:
             self._record_state()
+        if step == self.plan["steps"] - 2:
+            self._wind_up()
         self._flush()
         self._step = step + 1
         if last:
             torch.manual_seed(self.plan["seed"])
         return bool(self._step >= self.plan["steps"] + self.plan["free_steps"])
 
+    def _look_ahead(self) -> None:
+        self._has_looked_ahead, ahead = True, horizon.horizon()
+        self.journal.write("horizon", **ahead)
+        for number, scheduler in enumerate(self._schedulers, 1):
+            self._facts[f"schedule {number}"] = horizon.schedule(scheduler)
+        if self.plan.get("shorten") and self._owned:
+            # With one epoch there is no second to reach, only what follows it.
+            has_more = len(ahead["loops"]) != 1 and ahead["loops"][-1:] != [1]
+            self._batches.epoch_steps = EPOCH_STEPS if has_more else self.plan["steps"] - 2
+
     def _flush(self) -> None:
-        self.journal.write("sketches", step=self._step, narrow=self._narrow, sketches=self._sketches)
-        self._sketches, self._calls = {}, {}
+        self._facts["dropout"] = {"rates": sorted(self._dropout.rates)}
+        if self._forced and self._batches.training_passes > 1:
+            self._reached.add("a second epoch")
+        self.journal.write(
+            "sketches",
+            step=self._step,
+            narrow=self._narrow,
+            compiled=self._compiled,
+            reached=sorted(self._reached),
+            sketches=self._sketches,
+            facts=self._facts,
+        )
+        self._sketches, self._facts, self._calls, self._dropout.rates = {}, {}, {}, []
 
     def _record_state(self) -> None:
-        """Buffers, and the weights that no optimizer owns, such as an EMA copy that is never called."""
-        named = self.process.models.names()
-        if self._bystanders is None:
-            others = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Module)]
-            inner = {id(child) for each in others for child in each.children()}
-            roots = [each for each in others if id(each) not in inner and id(each) not in named]
-            kinds = [type(each) for each in roots]
-            # The collector's order is arbitrary, so only a model that is alone of its class has a name.
-            self._bystanders = [each for each in roots if kinds.count(type(each)) == 1]
-        modules = list(named.values())
-        for root in self._bystanders:
-            modules += root.named_modules(prefix=f"uncalled {type(root).__name__}")
-        for name, module in modules:
-            for key, tensor in (
-                *module.named_parameters(recurse=False),
-                *module.named_buffers(recurse=False),
-            ):
-                if id(tensor) not in self._owned:
-                    self._record("state", f"{name}.{key}", tensor)
+        """Weights too, since the job may change them between the optimizer's steps."""
+        for name, tensor in self._lasting.tensors(self.process.project.frames(sys._getframe())):
+            is_weight = isinstance(tensor, torch.nn.Parameter) or "[" in name
+            self._record(
+                "weight" if is_weight else "state", name, tensor, optional=id(tensor) not in self._owned
+            )
+
+    def _wind_up(self) -> None:
+        """What the job prints and records is compared up to here, where both sides are on one path."""
+        self._is_wound_up = True
+        with contextlib.suppress(Exception):
+            sys.stdout.flush()
+        self.journal.write("printed", size_bytes=os.path.getsize(self.plan["log"]))
+        parity = sys.modules.get("parity")
+        if parity is not None and hasattr(parity, "set_enabled"):
+            rank = os.environ.get("RANK", "0")
+            parity.flush(os.path.join(self.plan["records"], f"tags-{rank}.json"))
+            parity.set_enabled(False)
 
     def finish(self, end_ns: int) -> None:
+        if not self._is_wound_up:
+            if self._forced:
+                self._record_state()
+            self._wind_up()
         if self._sketches:
             self._flush()
-        lines = {file: sorted(lines) for file, lines in self.process.coverage.lines.items()}
-        self.journal.write("coverage", lines=lines)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, (list, tuple)):
+        return [_plain(each) for each in value]
+    return value if value is None or isinstance(value, (bool, str)) else float(value)
 
 
 def _is_narrow() -> bool:

@@ -48,6 +48,10 @@ class Task:
     def enter(self, phase: str, subject: Any, call: Call) -> Call:
         return call
 
+    def exchange(self, iterator: Any, batch: Any) -> Any:
+        """What the job gets in place of a loader's batch."""
+        return batch
+
     def leave(self, phase: str, subject: Any, result: Any) -> None:
         """A phase has ended without an error."""
 

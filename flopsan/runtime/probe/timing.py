@@ -6,32 +6,75 @@ import json
 import os
 import time
 
+import torch
+
+from . import schedule
 from .task import Process, Task
-from .tensors import synchronize
+
+# A first look at a job ends at the first pair that is met: (steps, seconds).
+ENOUGH = ((400, 0.0), (60, 2.0), (20, 5.0), (8, 20.0), (3, 90.0))
+STEPS_WITH_RANKS = 30
+
+
+class Stopwatch:
+    """On a GPU it times by events, and waits for the queue only at its two ends."""
+
+    def __init__(self) -> None:
+        self._start = None
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+            self._start = torch.cuda.Event(enable_timing=True)
+            self._start.record()
+        self.began_ns = time.perf_counter_ns()
+
+    def elapsed_ns(self) -> int:
+        if self._start is None:
+            return time.perf_counter_ns() - self.began_ns
+        end = torch.cuda.Event(enable_timing=True)
+        torch.cuda.synchronize()  # every stream, and not only the event's
+        end.record()
+        end.synchronize()
+        return int(self._start.elapsed_time(end) * 1e6)
 
 
 class Timing(Task):
     def __init__(self, process: Process) -> None:
         super().__init__(process)
-        self._left = 0
-        self._began_ns = 0
+        self._watch: Stopwatch | None = None
+        self._done = 0
+        self._wanted: int | None = None
+
+    def restart(self) -> None:
+        self._watch, self._done = None, 0
 
     def step_ended(self, step: int, duration_ns: int) -> bool:
-        if self.plan.get("whole") or step < self.plan["first"] - 1:
+        if self.plan.get("whole") or step < self.plan.get("first", schedule.FIRST_TIMED_STEP) - 1:
             return False
-        self._left -= 1
-        if self._left > 0:
-            return False
-        synchronize()
-        elapsed_ns = time.perf_counter_ns() - self._began_ns if self._began_ns else 0
-        if elapsed_ns:
-            self.journal.write("turn", duration_ns=elapsed_ns)
-        if self.plan["turns"]:
-            self._left = self._await_turn(elapsed_ns)
+        elapsed_ns = 0
+        if self._watch is None:
+            self.journal.write("warm", wall_ns=time.time_ns(), step=step)
         else:
-            self._left = 0 if elapsed_ns else self.plan["steps"]
-        self._began_ns = time.perf_counter_ns()
-        return self._left == 0
+            self._done += 1
+            if not self._is_over(self._watch):
+                return False
+            elapsed_ns = self._watch.elapsed_ns()
+            self.journal.write("turn", duration_ns=elapsed_ns, steps=self._done)
+        if self.plan["turns"]:
+            self._wanted = self._await_turn(elapsed_ns)
+        else:
+            self._wanted = 0 if self._watch else self.plan["steps"]
+        self._watch, self._done = Stopwatch(), 0
+        return self._wanted == 0
+
+    def _is_over(self, watch: Stopwatch) -> bool:
+        if self._wanted is not None:
+            return self._done >= self._wanted
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            return (
+                self._done >= STEPS_WITH_RANKS
+            )  # they must stop at one step, so they cannot go by the clock
+        spent_s = (time.perf_counter_ns() - watch.began_ns) / 1e9
+        return any(self._done >= steps and spent_s >= seconds for steps, seconds in ENOUGH)
 
     def _await_turn(self, elapsed_ns: int) -> int:
         """Report the turn that has ended, and wait to hear how many steps the next one has."""

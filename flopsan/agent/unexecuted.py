@@ -1,0 +1,121 @@
+"""Finds a changed line of computation that no run executed. Parity can say nothing of it."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+from flopsan.analyzer.static.hints import dotted
+from flopsan.analyzer.static.parsing import Unreadable, decode, parse
+
+ONLY_TELLS = re.compile(
+    r"(^|\.)(print|pprint|warn|warning|info|debug|error|exception|set_description|set_postfix)$"
+)
+NAN_TEST = re.compile(r"isnan|isfinite|isinf")
+UNIT_TEST = re.compile(r"(^|/)(tests?/|test_[^/]*$|conftest\.py$)")
+_NO_COMPUTATION = (ast.Import, ast.ImportFrom, ast.Pass, ast.Global, ast.Nonlocal, ast.Raise, ast.Assert)
+_BLOCKS = ("body", "orelse", "finalbody", "cases")
+
+
+@dataclass(frozen=True)
+class _Statement:
+    text: str  # of a compound statement, its header
+    under: tuple[str, ...]  # the function and the conditions around it
+    line: int
+    ran: bool
+
+
+def never_ran(file: str, sources: Sequence[bytes], lines: Sequence[Collection[int]]) -> str | None:
+    """Both are before and after the edit."""
+    if not file.endswith(".py") or (UNIT_TEST.search(file) and not any(lines)):
+        return None
+    try:
+        old, new = (
+            list(_statements(parse(decode(each)).body, (), ran))
+            for each, ran in zip(sources, lines, strict=True)
+        )
+    except (Unreadable, RecursionError):
+        return None if lines[1] else f"{file} was changed, and never ran"
+    ran_before = {each.text for each in old if each.ran}
+    idle_before = Counter((each.text, each.under) for each in old if not each.ran)
+    for each in new:
+        if each.ran:
+            continue
+        if idle_before[each.text, each.under] > 0:
+            idle_before[each.text, each.under] -= 1
+        elif each.text not in ran_before:  # otherwise it is the original, kept as a fallback
+            is_moved = any(one.text == each.text for one in old)
+            return f"{file}:{each.line} {'has new conditions' if is_moved else 'was changed'}, and never ran"
+    runs_now = {each.text for each in new if each.ran}
+    for each in old:
+        if not each.ran and idle_before[each.text, each.under] > 0 and each.text not in runs_now:
+            return f"{file}:{each.line} of the original is gone, and no run shows what it did"
+    return _lost_check(file, old, new)
+
+
+def _lost_check(file: str, old: Sequence[_Statement], new: Sequence[_Statement]) -> str | None:
+    """A run with no NaN in it cannot show that a test for one is needed."""
+    ours, theirs = ([each for each in side if NAN_TEST.search(each.text) and each.ran] for side in (old, new))
+
+    def periodic(statement: _Statement) -> int:
+        return sum("%" in each for each in statement.under)
+
+    if ours and min(map(periodic, theirs), default=99) > min(map(periodic, ours)):
+        return f"{file}:{ours[0].line} of the original tests for NaN, and the edit does so less often"
+    return None
+
+
+def _statements(
+    block: Sequence[ast.AST], under: tuple[str, ...], ran: Collection[int]
+) -> Iterator[_Statement]:
+    """Imports, messages and error paths are no computation. A handler is not among the blocks."""
+    if (
+        block
+        and isinstance(block[-1], ast.Raise)
+        and under[-1:] != ()
+        and under[-1].startswith(("if", "else"))
+    ):
+        return
+    for node in block:
+        if isinstance(node, ast.stmt) and not any(hasattr(node, name) for name in _BLOCKS):
+            if not _is_exempt(node):
+                lines = range(node.lineno, (node.end_lineno or 0) + 1)
+                yield _Statement(ast.unparse(node), under, node.lineno, any(each in ran for each in lines))
+            continue
+        header = _header(node)
+        if isinstance(node, (ast.If, ast.While, ast.For, ast.With)):
+            lines = range(node.lineno, max(node.lineno + 1, node.body[0].lineno))
+            is_run = any(each in ran for each in lines)
+            # A condition that only guards messages and errors is part of those.
+            if is_run or any(any(_statements(getattr(node, name, ()), (header,), ran)) for name in _BLOCKS):
+                yield _Statement(header, under, node.lineno, is_run)
+        for name in _BLOCKS:
+            # A loop or a `with` decides nothing of whether its body runs that the run does not show.
+            step = (
+                ()
+                if not isinstance(node, (ast.If, ast.FunctionDef, ast.ClassDef))
+                else (header if name == "body" else f"else {header}",)
+            )
+            yield from _statements(getattr(node, name, ()), (*under, *step), ran)
+
+
+def _header(node: ast.AST) -> str:
+    if isinstance(node, (ast.If, ast.While)):
+        return f"{type(node).__name__.lower()} {ast.unparse(node.test)}"
+    if isinstance(node, ast.For):
+        return f"for {ast.unparse(node.target)} in {ast.unparse(node.iter)}"
+    if isinstance(node, ast.With):
+        return f"with {', '.join(map(ast.unparse, node.items))}"
+    return f"def {getattr(node, 'name', '')}"
+
+
+def _is_exempt(node: ast.stmt) -> bool:
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        return bool(ONLY_TELLS.search(dotted(node.value.func)))
+    is_text = isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
+    return (
+        is_text or isinstance(node, _NO_COMPUTATION) or (isinstance(node, ast.AnnAssign) and not node.value)
+    )

@@ -1,0 +1,139 @@
+"""`flopsan verify`: the gate, for an edit by a person or an agent."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flopsan.agent.bench import survey
+from flopsan.agent.gate import Budget, Gate, Verdict
+from flopsan.agent.settings import SETTINGS_FILES, Settings, settings_in
+from flopsan.errors import FlopsanError
+from flopsan.rewriters.engine import Proposal
+from flopsan.runtime import revisions, store
+from flopsan.runtime.job import Job
+from flopsan.runtime.launch import BATCHES, Progress
+from flopsan.runtime.schema import SCHEMA_VERSION
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+
+
+@dataclass(frozen=True)
+class Edit:
+    base: revisions.Files  # where the original differs from the files on disk
+    proposals: tuple[Proposal, ...]
+    contract: Settings  # the original's
+    edits_contract: str | None
+
+
+@dataclass(frozen=True)
+class Verification:
+    job: str
+    files: tuple[str, ...]
+    verdict: Verdict
+    launches: int = 0
+    folder: Path | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """What `--format json` prints."""
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "run": self.folder and self.folder.name,
+            "job": self.job,
+            "files": list(self.files),
+            **self.verdict.to_json(),
+            "launches": self.launches,
+        }
+
+
+def find_edit(root: Path, revision: str | None, patch: Path | None) -> Edit:
+    commit = revisions.commit_of(root, revision)
+    if commit is None and patch is None:
+        raise FlopsanError(
+            f"{root} has no git commit to compare with. Commit the original, or pass --patch FILE."
+        )
+    base = revisions.changed_since(root, commit) if commit else {}
+    after = (
+        revisions.patched(root, base, patch)
+        if patch
+        else {file: revisions.on_disk(root, file) for file in base}
+    )
+    before = {
+        file: base[file] if file in base else revisions.on_disk(root, file)
+        for file in (*after, *SETTINGS_FILES)
+    }
+    proposals = [Proposal(file, before[file], text, (), ()) for file, text in sorted(after.items())]
+    if not patch:  # a new module that the edit imports is part of it
+        new = [file for file in revisions.untracked(root) if _is_newly_imported(file, proposals)]
+        proposals += [Proposal(file, b"", revisions.on_disk(root, file), (), ()) for file in new]
+    contract = settings_in(root, before)
+    changed = [
+        name
+        for name in SETTINGS_FILES
+        if name in after and not _keeps(root, {**before, name: after[name]}, contract)
+    ]
+    return Edit(base, tuple(proposals), contract, changed[0] if changed else None)
+
+
+def _keeps(root: Path, files: revisions.Files, contract: Settings) -> bool:
+    try:
+        return settings_in(root, files) == contract
+    except FlopsanError:
+        return False
+
+
+def _is_newly_imported(file: str, proposals: Sequence[Proposal]) -> bool:
+    imports = re.compile(
+        rb"(?m)^\s*(from|import)\b.*\b%s\b" % re.escape(Path(file).stem.encode(errors="replace"))
+    )
+    return any(imports.search(each.after) and not imports.search(each.before) for each in proposals)
+
+
+def budget_of(contract: Settings) -> Budget:
+    def size_bytes(text: str | None, key: str) -> int | None:
+        if text is None:
+            return None
+        if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?)b", text.strip().lower())):
+            raise FlopsanError(f'{key} = "{text}" is no size. Write it as "20 GB" or "512 MiB".')
+        return int(float(found[1]) * (1024 ** list(_UNITS).index(found[2]) if found[3] else _UNITS[found[2]]))
+
+    return Budget(
+        size_bytes(contract.host_memory, "host-memory"),
+        size_bytes(contract.device_memory, "device-memory"),
+        contract.job_steps,
+    )
+
+
+def verify_edit(
+    job: Job,
+    edit: Edit,
+    variants: Sequence[str],
+    level: str,
+    steps: int | None,
+    skip: int,
+    progress: Progress,
+) -> Verification:
+    files, budget = tuple(each.file for each in edit.proposals), budget_of(edit.contract)
+    variant_jobs = [job.with_arguments(each) for each in variants]
+    if edit.edits_contract:
+        reason = f"the edit changes the contract, {edit.edits_contract}. Commit that by itself first"
+        return Verification(job.label, files, Verdict("out-of-scope", reason))
+    if not files:
+        return Verification(
+            job.label, files, Verdict("no-change", "no tracked file differs from the original")
+        )
+    run = store.new_run(job.root)
+    try:
+        bench = survey(job, run, edit.base, steps, skip, progress)
+        gate = Gate(bench, variant_jobs, files, budget)
+        progress(f"{gate.forecast()}.")
+        verdict = gate.judge([], edit.proposals, "the edit", level)
+    finally:
+        shutil.rmtree(run / BATCHES, ignore_errors=True)
+    result = Verification(job.label, files, verdict, len(bench.launches), run)
+    store.write_document(run, "verification", result.to_json())
+    return result
