@@ -127,13 +127,15 @@ def check(
 
     places = _places(paths, cwd)
     choice = settings.Choice(root := root_of(places, Path(cwd)), select, extend_select, ignore, confidence)
-    finder = ProjectFiles(choice, settings.listed(exclude), respect_gitignore)
+    finder = ProjectFiles(choice, settings.listed(exclude), respect_gitignore, Path(cwd))
     files = finder.under(places, force_exclude)
     catalogue = _catalogue(choice, packs, trust_packs, cwd)
     torch = settings.torch_version(torch_version or choice.at(root).settings.torch_version, root)
     cache_root = find_root(Path(cwd).resolve()) if cache else None
     result = check_files(list(files), finder, choice, catalogue, torch, cache_root, progress)
-    return against_baseline(result, choice, Path(cwd) / baseline if baseline else None, write_baseline)
+    return against_baseline(
+        result, choice, catalogue.origins, Path(cwd) / baseline if baseline else None, write_baseline
+    )
 
 
 def optimize(
@@ -226,7 +228,7 @@ def fix(
     places = _places(paths, cwd)
     catalogue = _catalogue(Choice(root := root_of(places, Path(cwd))), packs, trust_packs, cwd)
     choice = Choice(root, rules_selected(select, catalogue), ignore=ignore)
-    choice.check_names(catalogue.origins, settings_too=False)
+    choice.check_names(catalogue.origins, catalogue.warnings)
     files, known = (finder := ProjectFiles(choice)).under(places), []
     with contextlib.suppress(FlopsanError):  # there need be no run
         known = store.read_document(store.find_run(None, root), "analysis")["findings"]
@@ -288,8 +290,7 @@ def _catalogue(choice: Choice, packs: Sequence[_Path], trust_packs: bool, cwd: _
     from flopsan.agent.packs import load_catalogue
 
     catalogue = load_catalogue(choice.at(choice.root), _places(packs, cwd), trust_packs)
-    # The settings may name the rules of a pack that was not loaded.
-    choice.check_names(catalogue.origins, settings_too=not catalogue.warnings)
+    choice.check_names(catalogue.origins, catalogue.warnings)
     return catalogue
 
 

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -138,7 +138,9 @@ def _confirmed(catalogue: Catalogue, data: bytes, findings: list[Finding]) -> li
     ]
 
 
-def against_baseline(result: Check, choice: Choice, given: Path | None, write: bool) -> Check:
+def against_baseline(
+    result: Check, choice: Choice, rules: Collection[str], given: Path | None, write: bool
+) -> Check:
     found = choice.at(choice.root)
     named = given or (found.settings.baseline and found.path.parent / found.settings.baseline)
     path = named or choice.root / DEFAULT_NAME
@@ -147,7 +149,11 @@ def against_baseline(result: Check, choice: Choice, given: Path | None, write: b
     entries = read_baseline(path) if path.exists() and path.stat().st_size else []
     if write:  # what this check did not look at stays
         checked = set(result.files)
-        kept = [each for each in entries if not (each.file in checked and choice.wants(each.rule, each.file))]
+        kept = [
+            each
+            for each in entries
+            if not (each.file in checked and each.rule in rules and choice.wants(each.rule, each.file))
+        ]
         write_baseline(path, [each for each in kept if (choice.root / each.file).exists()], result.findings)
         return replace(result, findings=(), in_baseline=len(result.findings), written_baseline=path)
     known = {each.id for each in entries}

@@ -9,6 +9,7 @@ from typing import Any
 
 from flopsan import units
 from flopsan.agent.bench import Bench
+from flopsan.agent.originals import Originals
 from flopsan.agent.record import FREE_STEPS
 from flopsan.agent.sameness import FORCED_STEPS, Parity, ParityCheck, check_all
 from flopsan.agent.speedup import Speedup
@@ -85,13 +86,14 @@ class Gate:
         variants: Sequence[Job] = (),
         files: Collection[str] = (),
         budget: Budget | None = None,
+        kept: Originals | None = None,
     ) -> None:
         """`files` are those that its candidates will edit."""
         others = (
             replace(bench, job=each, survey=None, name=f"variant-{at}") for at, each in enumerate(variants, 1)
         )
         self._benches, self._budget = [bench, *others], budget or Budget()
-        self._checks = [ParityCheck(each, files) for each in self._benches]
+        self._checks = [ParityCheck(each, files, kept) for each in self._benches]
 
     def forecast(self) -> str:
         """What one verdict takes, if the edit is sound."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from flopsan.rewriters.engine import LEVELS, Proposal
 from flopsan.rewriters.patch import apply_proposals, unified_diff
 from flopsan.rules.finding import Finding
 from flopsan.runtime import store
+from flopsan.runtime.launch import BATCHES
 from flopsan.runtime.schema import SCHEMA_VERSION
 
 # After these verdicts one site may be to blame, so the sites of a rewrite are tried singly.
@@ -99,6 +101,7 @@ def optimize_job(
         elif verdict.name in WORTH_SPLITTING and len(findings) > 1:
             queue[:0] = [(name, (finding,)) for finding in findings]
 
+    shutil.rmtree(analysis.folder / BATCHES, ignore_errors=True)
     proposals = proposals_for(kept, sources, rewrites)
     # The figures that chose the candidates are the lucky ones, so the one reported is a new one.
     final = gate.time([], proposals, "the result") if kept else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import importlib
 import importlib.metadata
@@ -145,7 +146,18 @@ def _add_path(catalogue: Catalogue, path: Path, trusted: bool) -> None:
     if not rules and not rewrites and (trusted or all(each.suffix.lower() == ".toml" for each in files)):
         raise FlopsanError(f"{path} has no rules. A Python pack sets RULE or RULES.")
     catalogue.add(os.path.relpath(path), rules, rewrites)
-    catalogue.files += sorted({*files, *(each for file in files for each in file.parent.glob("_*.py"))})
+    catalogue.files += sorted(
+        {*files, *(each for file in files if file.suffix == ".py" for each in _beside(file))}
+    )
+
+
+def _beside(file: Path) -> Iterator[Path]:
+    """The data and the private modules that a pack may read."""
+    return (
+        each
+        for each in file.parent.iterdir()
+        if each.is_file() and (each.suffix != ".py" or each.name[0] == "_")
+    )
 
 
 def _is_pack_file(path: Path) -> bool:
@@ -178,7 +190,8 @@ def _add_entry_point(
 
 def _run(origin: str, load: Any) -> Any:
     try:
-        return load()
+        with contextlib.redirect_stdout(sys.stderr):
+            return load()
     except (Exception, SystemExit) as error:
         raise FlopsanError(f"{origin} cannot be loaded: {type(error).__name__}: {error}.") from None
 

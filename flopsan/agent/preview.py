@@ -86,7 +86,7 @@ def _propose(file: str, source: bytes, rewrites: Sequence[Rewrite], known: Known
     sites = [(change.rewrite, change.rule, change.line, change.end_line) for change in proposal.changes]
     for finding in known:
         if finding["file"] == file and (
-            rewrite := next((each for each in rewrites if each.name == finding["rewrite"]), None)
+            rewrite := next((each for each in rewrites if _serves(each, finding)), None)
         ):
             line, end_line = finding["line"], finding["end_line"]
             is_current = finding["evidence"] == "static" or text[line - 1 : end_line] == finding[
@@ -105,6 +105,11 @@ def _propose(file: str, source: bytes, rewrites: Sequence[Rewrite], known: Known
         own = [line] if (name, line) in shown else range(line, end_line + 1)
         lines[next(each for each in rewrites if each.name == name)].update(own)
     return propose(file, source, lines)
+
+
+def _serves(rewrite: Rewrite, finding: Mapping[str, Any]) -> bool:
+    """A pack's rewrite is tried at all of its rule's findings, so that it says why it leaves one alone."""
+    return rewrite.name == finding["rewrite"] or (rewrite.at_findings and rewrite.rule == finding["rule"])
 
 
 def rules_selected(select: Sequence[str], catalogue: Catalogue) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from pathspec import GitIgnoreSpec
 
-from flopsan.agent.settings import Choice
+from flopsan.agent.settings import Choice, Found, Settings
 from flopsan.analyzer.source import is_project_folder
 from flopsan.errors import FlopsanError
 from flopsan.runtime.job import find_root
@@ -33,8 +33,11 @@ def real(path: Path) -> Path:
 
 
 class ProjectFiles:
-    def __init__(self, choice: Choice, exclude: Sequence[str] = (), gitignore: bool | None = None) -> None:
+    def __init__(
+        self, choice: Choice, exclude: Sequence[str] = (), gitignore: bool | None = None, cwd: Path = Path()
+    ) -> None:
         self._choice, self._exclude = choice, exclude
+        self._here = Found(Settings(), cwd.resolve() / "_")  # what the flags' patterns are relative to
         self._gitignore = (
             choice.at(choice.root).settings.respect_gitignore if gitignore is None else gitignore
         )
@@ -80,10 +83,10 @@ class ProjectFiles:
                         yield path
 
     def _is_excluded(self, path: Path) -> bool:
-        top, nearest = self._choice.at(self._choice.root), self._choice.at(path.parent)
+        nearest = self._choice.at(path.parent)
         patterns = (*nearest.settings.exclude, *nearest.settings.extend_exclude)
         return any(nearest.matches(each, path) for each in patterns) or any(
-            top.matches(each, path) for each in self._exclude
+            self._here.matches(each, path) for each in self._exclude
         )
 
     def _outer_ignores(self, folder: Path) -> Ignores:

@@ -10,6 +10,7 @@ from typing import Any
 from flopsan.agent.bench import Bench
 from flopsan.agent.differences import errors, first_difference, free_run_difference
 from flopsan.agent.limits import Limits
+from flopsan.agent.originals import Originals
 from flopsan.agent.outcomes import other_differences
 from flopsan.agent.record import Record, record
 from flopsan.agent.unexecuted import never_ran
@@ -56,11 +57,11 @@ _Outcome = tuple[Parity, Record, Record]  # with the original's record and the e
 class ParityCheck:
     """Each record of the original is made once, when it is first needed, and serves every candidate."""
 
-    def __init__(self, bench: Bench, watch: Collection[str] = ()) -> None:
+    def __init__(self, bench: Bench, watch: Collection[str] = (), kept: Originals | None = None) -> None:
         """`watch` are the files that candidates will edit."""
         self._bench, self._watch = bench, set(watch)
         self._originals: dict[tuple[_Mode, int], Record] = {}
-        self._shorten = True
+        self._shorten, self._kept, self._is_recalled = True, kept, False
 
     def prepare(self, level: str) -> None:
         self._original(_Mode(replay=level == "behaviour"))
@@ -79,6 +80,11 @@ class ParityCheck:
             return Parity(False, unverified=reason), expected, expected
         actual = self._record(doing, edits, mode, norms=expected.norms)
         parity = self._compare(mode, expected, actual, level, edits, doing)
+        if parity.unverified and self._is_recalled and self._kept:  # it may be stale, and the job not noisy
+            self._kept.clear()
+            self._originals.clear()
+            self._is_recalled = False
+            return self.run(proposals, doing, level, longer)
         if bench.name != "job" and not parity.ok:
             first, why = (
                 each and f"with {bench.job.label}: {each}"
@@ -129,6 +135,10 @@ class ParityCheck:
         return replace(parity, notes=(*parity.notes, DROPOUT_NOTE))
 
     def _original(self, mode: _Mode, seed: int = 1) -> Record:
+        bench, kept = self._bench, None if mode.replay or seed > 1 else self._kept
+        key = (bench.job.argv, bench.signal, bench.first_step, sorted(self._watch), mode)
+        if kept and (mode, seed) not in self._originals and (recalled := kept.get(key)):
+            (self._originals[mode, seed], self._shorten), self._is_recalled = recalled, True
         if (mode, seed) not in self._originals:
             doing, plan = "Recording the original", dict[str, Any](seed=seed)
             if seed > 1:
@@ -144,6 +154,8 @@ class ParityCheck:
                 self._shorten = False  # the job may count on the length of its loader
                 found = self._record(doing, {}, mode, **plan)
             self._originals[mode, seed] = found
+            if kept:
+                kept.put(key, found, self._shorten)
         return self._originals[mode, seed]
 
     def _batches(self, mode: _Mode) -> Path:

@@ -88,16 +88,17 @@ class Choice:
             self._found[folder] = found or Found(Settings(), folder / "flopsan.toml")
         return self._found[folder]
 
-    def check_names(self, rules: Collection[str], settings_too: bool = True) -> None:
+    def check_names(self, rules: Collection[str], unloaded: Sequence[str]) -> None:
+        """`unloaded` says why some packs are not there. The settings may name their rules."""
         sources = {"": [*self.select, *self.extend_select, *self.ignore]}
-        for found in self._found.values() if settings_too else ():
+        for found in () if unloaded else self._found.values():
             each = found.settings
             ignored = (name for names in each.per_file_ignores.values() for name in names)
             sources[f"{found.path}: "] = [*each.select, *each.extend_select, *each.ignore, *ignored]
         for where, names in sources.items():
             for name in names:
                 if not any(_fits(rule, [name]) for rule in rules):
-                    hint = nearest(name, rules) or " `flopsan rules` lists them."
+                    hint = nearest(name, rules) or f" {' '.join(unloaded) or '`flopsan rules` lists them.'}"
                     raise FlopsanError(f"{where}There is no rule {name}.{hint}")
 
     def wants(self, rule: str, file: str | None = None) -> bool:

@@ -82,6 +82,8 @@ class Project:
         path = self.root / file
         try:
             file.encode()
+            if file.endswith(".ipynb"):
+                raise Unreadable("notebooks are not read; export it as a script")
             if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
                 raise Unreadable("it is not a plain file")
             with open(path, "rb") as source:

@@ -11,6 +11,7 @@ from typing import Any
 
 from flopsan.agent.bench import survey
 from flopsan.agent.gate import Budget, Gate, Verdict
+from flopsan.agent.originals import Originals
 from flopsan.agent.settings import SETTINGS_FILES, Settings, settings_in
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.engine import Proposal
@@ -129,7 +130,8 @@ def verify_edit(
     run = store.new_run(job.root)
     try:
         bench = survey(job, run, edit.base, steps, skip, progress)
-        gate = Gate(bench, variant_jobs, files, budget)
+        kept = Originals(job, {**edit.base, **{each.file: each.before for each in edit.proposals}})
+        gate = Gate(bench, variant_jobs, files, budget, kept)
         progress(f"{gate.forecast()}.")
         verdict = gate.judge([], edit.proposals, "the edit", level)
     finally:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 from collections import Counter
 from collections.abc import Sequence
 
@@ -18,7 +20,8 @@ def check_code(code: Code, rules: Sequence[Rule]) -> tuple[list[Finding], list[s
     suppressions, findings, failures = Suppressions(code.source), [], {}
     for rule in rules:
         try:
-            findings += _findings(code, rule)
+            with contextlib.redirect_stdout(sys.stderr):  # a rule's `print` must not join the JSON
+                findings += _findings(code, rule)
         except (Exception, SystemExit) as error:
             failures[rule.name] = failure(rule, error, code.file)
     shown = [

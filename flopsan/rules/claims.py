@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import sys
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -58,9 +60,10 @@ class Claims:
     def _run_side(self, rule: Rule) -> list[Claim]:
         if rule.name not in self._found:
             try:
-                self._found[rule.name] = list(
-                    map(self._checked, rule.find(self._profile) if rule.find else ())
-                )
+                with contextlib.redirect_stdout(sys.stderr):
+                    self._found[rule.name] = list(
+                        map(self._checked, rule.find(self._profile) if rule.find else ())
+                    )
             except (Exception, SystemExit) as error:
                 self._found[rule.name] = []
                 self._failed.add(rule.name)

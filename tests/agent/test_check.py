@@ -12,7 +12,7 @@ JOB = """import gc
 import torch
 
 for batch in loader:
-    loss = model(batch)
+    loss = model(batch.cuda(non_blocking=True))
     loss.backward()
     print(loss.item())
     gc.collect()

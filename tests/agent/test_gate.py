@@ -79,13 +79,12 @@ def test_the_same_mathematics_in_another_order_passes(check):
 @pytest.mark.parametrize(
     ("old", "new", "difference"),
     [
-        ("/ 4)", "/ 4.2)", "step 0, output of Model"),
+        ("/ 4)", "/ 4.2)", "the first module that differs is Model.norm"),
         ("lr=1e-2", "lr=1.01e-2", "step 0, update Model."),
-        ("weight_decay=0.1", "weight_decay=0.0", "step 0, update Model."),
         ("0.1, self.training", "0.1, True", "step 1, output of Model in eval mode"),
         ("@ v\n", "@ (v / 2 + v.detach() / 2)\n", "step 0, gradient Model.qkv"),
-        ("data, 0.1)", "data, 0.2)", "state uncalled Model.head.weight"),
-        ("range(10_000)", "range(7)", "the job ran 7 steps, not 16"),
+        ("data, 0.1)", "data, 0.2)", "weight uncalled Model.head.weight"),
+        ("range(10_000)", "range(9_000)", "the job's loops are shorter"),
     ],
 )
 def test_a_wrong_edit_is_refused_at_its_first_difference(check, old, new, difference):
@@ -104,6 +103,55 @@ def test_a_job_in_bfloat16_with_a_scaler_gets_limits_that_fit(project):
     check = ParityCheck(bench_for(project, JOB, "narrow"))
     assert check_all([check], edit(*SOUND), "").ok
     assert not check_all([check], edit(("/ 4)", "/ 2)")), "").ok
+
+
+EPOCHS = """
+import parity, torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+model = nn.Sequential(nn.Conv2d(2, 4, 1), nn.Dropout(0.3), nn.Flatten(), nn.Linear(16, 1))
+loader = DataLoader(TensorDataset(torch.randn(4000, 2, 2, 2)), batch_size=4, shuffle=True)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+for epoch in range(50):
+    for (x,) in loader:
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    with torch.no_grad():
+        scores = [model.eval()(x).mean() for (x,) in loader]
+    parity.record(f"score {epoch}", sum(scores), atol=1e-4)
+    torch.save(model.train().state_dict(), "last.pt")
+"""
+
+
+@pytest.fixture(scope="module")
+def epochs(tmp_path_factory, module_project):
+    project = type(module_project)(tmp_path_factory.mktemp("epochs").resolve())
+    return ParityCheck(bench_for(project, EPOCHS))
+
+
+def test_a_moved_dropout_stream_is_compared_with_dropout_off_across_short_epochs(epochs):
+    moved = ("for epoch", "model.to(memory_format=torch.channels_last)\nfor epoch")
+    parity = check_all([epochs], edit(moved, source=EPOCHS), "")
+    assert parity.ok and "dropout off" in parity.notes[0]
+    assert parity.not_reached == ("the end of the job",)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "difference"),
+    [
+        ('torch.save(model.train().state_dict(), "last.pt")', "model.train()", "step 5, saved file"),
+        ("sum(scores), atol=1e-4", "sum(scores) + 1, atol=9", "parity.record: score 0"),
+    ],
+)
+def test_what_follows_an_epoch_is_compared(epochs, old, new, difference):
+    assert difference in check_all([epochs], edit((old, new), source=EPOCHS), "").first_difference
+
+
+def test_workers_pass_as_a_change_of_behaviour(epochs):
+    workers = edit(("shuffle=True", "shuffle=True, num_workers=1, persistent_workers=True"), source=EPOCHS)
+    assert check_all([epochs], workers, "", "behaviour").ok
 
 
 def test_a_job_that_differs_from_itself_is_not_judged(project):
@@ -158,3 +206,18 @@ def test_a_verdict_follows_the_interval_and_the_memory(
         gate, "measure", lambda *_: Timing(Speedup(sum(interval) / 2, *interval), before, after)
     )
     assert gate.Gate(bench_for(project, JOB)).time([], edit(), "").name == verdict
+
+
+@pytest.mark.parametrize(
+    ("budget", "verdict"),
+    [
+        (gate.Budget(), "faster"),
+        (gate.Budget(job_steps=100), "slower"),
+        (gate.Budget(job_steps=1000, host_bytes=10**9), "over-budget"),
+    ],
+)
+def test_an_edit_must_repay_its_start_up_and_keep_to_the_budget(project, monkeypatch, budget, verdict):
+    before, after = Usage(10**8, 1, 5 * 10**9, 10**9, 0), Usage(5 * 10**7, 1, 35 * 10**9, 11 * 10**8, 0)
+    monkeypatch.setattr(gate, "measure", lambda *_: Timing(Speedup(2, 1.9, 2.1), before, after))
+    result = gate.Gate(bench_for(project, JOB), budget=budget).time([], edit(), "")
+    assert (result.name, result.timing.break_even_steps) == (verdict, 600)

@@ -96,7 +96,15 @@ class Code:
             callee = self.value(call.func)
             is_unbound = isinstance(call.func, ast.Name) and call.func not in self._facts.origins
             starred = (f"{star}.{last_name(call)}" for star in self._facts.stars if is_unbound)
-            for name in {callee.name, callee.path, *starred} - {""}:
+            is_method = isinstance(call.func, ast.Attribute) and self.value(call.func.value).is_tensor
+            method = f"torch.Tensor.{last_name(call)}" if is_method else ""
+            for name in {
+                callee.name,
+                callee.name.removeprefix("builtins."),
+                callee.path,
+                method,
+                *starred,
+            } - {""}:
                 by_name[name].append(call)
             word = callee.name.rpartition(".")[2] if isinstance(call.func, ast.Name) else ""
             by_word[word if callee.kind == "reference" and word else last_name(call.func)].append(call)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import builtins
+import re
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
@@ -43,6 +44,7 @@ CUSTOMARY = {
     **{"nn": "torch.nn", "F": "torch.nn.functional", "np": "numpy", "dist": "torch.distributed"},
     **{"optim": "torch.optim", "DataLoader": "torch.utils.data.DataLoader", "deepcopy": "copy.deepcopy"},
 }
+MODEL_CLASS = re.compile(r"(Model|For[A-Z]|Autoencoder)\w*\.\w+$")
 # These run their first argument.
 RUNNERS = ("checkpoint", "_gradient_checkpointing_func")
 # These return their arguments, wrapped for the job's devices.
@@ -337,6 +339,8 @@ class Evaluator:
         if keywords:
             self.facts.arguments[node] = keywords
         name, found = last_name(node.func), None
+        if callee.kind == "unknown" and callee.device == "gpu":  # what is moved and then called is a model
+            callee = self.facts.values[node.func] = replace(callee, kind="module")
         base = self.facts.values[node.func.value] if isinstance(node.func, ast.Attribute) else None
         if base is not None and base.kind != "reference":
             self._note_method(node, name, base, args, keywords)
@@ -370,6 +374,8 @@ class Evaluator:
         varies = max((each.varies for each in (*args, *keywords.values())), default=DATA)
         if "return_tensors" in keywords:
             return Value(device="cpu")
+        if name in ("from_pretrained", "from_config") and MODEL_CLASS.search(callee.name):
+            return Value("module", path=callee.path and f"{callee.path}|()")
         if name[:1].isupper() and callee.kind == "reference":
             entries = {key: pruned(each, 0) for key, each in keywords.items()}
             guess = replace(by_name(name) or Value("object"), name=callee.name, items=entries)
@@ -388,7 +394,11 @@ class Evaluator:
             found = replace(found, items=guess.items)
         if found.kind == "tensor" and found.varies != DATA:
             found = replace(found, varies=max(found.varies, guess.varies))
-        return replace(found, grad=guess.grad) if found.kind in ("tensor", "unknown") else found
+        return (
+            replace(found, grad=guess.grad or (found.grad and not self.site.no_grad))
+            if found.kind in ("tensor", "unknown")
+            else found
+        )
 
     def _note_method(
         self, node: ast.Call, name: str, base: Value, args: list[Value], keywords: dict[str, Value]

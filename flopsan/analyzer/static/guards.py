@@ -23,7 +23,8 @@ _BY_NAME = {
 }
 # Every micro-batch is not a step, so a test of this counter holds at every step.
 _ACCUMULATION = re.compile(r"accum|acc_steps|update_freq|micro")
-_COUNTER = re.compile(r"(^|_)(step|steps|iter|iteration|iters|it|i|idx|epoch|num)$")
+_COUNTER = re.compile(r"(^|_)(step|steps|iter|iteration|iters|it|i|ni|idx|epoch|num)$|step_?count")
+FIRST_STEPS = 20  # `if step < 3` holds at the start only
 _RANK = re.compile(r"rank|is_main|is_master|master_process|is_global_zero|is_world_process_zero")
 
 
@@ -96,6 +97,9 @@ def _compared(test: ast.Compare) -> str:
         return "rank"
     if _COUNTER.search(name) and isinstance(test.ops[0], (ast.Eq, ast.NotEq, ast.In, ast.NotIn)):
         return "once"
+    is_small = isinstance(right, ast.Constant) and isinstance(right.value, int) and right.value <= FIRST_STEPS
+    if _COUNTER.search(name) and is_small and isinstance(test.ops[0], (ast.Lt, ast.LtE)):
+        return "once"
     ordered = isinstance(test.ops[0], (ast.Lt, ast.LtE, ast.Gt, ast.GtE))
     both = f"{name} {last_name(right).lower()}"
     return (
@@ -109,7 +113,10 @@ def _is_modulo(node: ast.expr) -> bool:
 
 def _period(node: ast.expr) -> str:
     assert isinstance(node, ast.BinOp)
-    is_size = last_name(node.left) in ("size", "shape") or isinstance(node.left, ast.Subscript)
+    is_size = last_name(node.left.value if isinstance(node.left, ast.Subscript) else node.left) in (
+        "size",
+        "shape",
+    )
     short = isinstance(node.right, ast.Constant) and node.right.value in (1, 2)
     return "option" if is_size or short or _ACCUMULATION.search(last_name(node.right).lower()) else "periodic"
 
@@ -166,10 +173,17 @@ def _stored(statement: ast.stmt) -> list[str]:
 def _tests_for_a_hit(test: ast.expr, body: Sequence[ast.stmt]) -> bool:
     """`if key in cache: return cache[key]`, so that what follows is a miss."""
     last = body[-1] if body else None
+    is_filled = isinstance(test, ast.Compare) and isinstance(test.ops[0], ast.IsNot)
+    if is_filled and len(body) == 1 and isinstance(last, ast.If) and isinstance(last.body[-1], ast.Return):
+        # `if self.table is not None: if it is long enough: return`
+        return any(last_name(each) in ("size", "shape") for each in ast.walk(last.test))
     if not isinstance(last, ast.Return):
         return False
     value = last.value.value if isinstance(last.value, ast.Subscript) else last.value
     name = last_name(value)
-    lasting = "cache" in name.lower() or (value is not None and dotted(value).startswith("self."))
+    is_lookup = isinstance(last.value, ast.Subscript) and isinstance(getattr(test, "ops", [None])[0], ast.In)
+    lasting = (
+        is_lookup or "cache" in name.lower() or (value is not None and dotted(value).startswith("self."))
+    )
     is_flag = last.value is None and bool(re.search(r"initiali[sz]ed|_done$|built", last_name(test)))
     return is_flag or (lasting and any(last_name(each) == name for each in ast.walk(test)))

@@ -255,10 +255,11 @@ def _reached(names: Names, heat: Heat, call: Call, target: Key, is_driver: bool)
     function = names.function(target)
     if function is not None and _is_cached(function):
         return Heat(RARE, "when its cache misses")
-    doubt = heat.doubt + call.guessed
+    # A loop that only calls a model may be over a few conditions or whole requests.
+    doubt = heat.doubt + call.guessed + (heat.reason.endswith("the model") and len(heat.callers) > 1)
     if heat.warm and (is_driver or doubt > MOST_DOUBT or SETTING_UP.search(target.name.rpartition(".")[2])):
         return Heat(UNKNOWN_HEAT, in_input=heat.in_input)
-    return replace(heat, doubt=doubt) if call.guessed else heat
+    return replace(heat, doubt=doubt)
 
 
 def _under_no_grad(calls: Mapping[Key, list[Call]]) -> set[Key]:

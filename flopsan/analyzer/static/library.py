@@ -171,7 +171,7 @@ def function_result(name: str, args: Sequence[Value], keywords: Keywords, on_hos
         copied = last in ("tensor", "as_tensor", "from_numpy")
         device = device_of(keywords.get("device")) or ("gpu" if "device" in keywords else "")
         if not device and REST not in keywords:
-            may_be_tensor = copied and last != "from_numpy" and first.kind in ("tensor", "unknown")
+            may_be_tensor = copied and (first.is_tensor or (last == "as_tensor" and first.kind == "unknown"))
             device = first.device if may_be_tensor else "cpu" if on_host else ""
         dtype = dtype_of(keywords.get("dtype")) or (first.dtype if copied else _DTYPES.get(last, ""))
         role = first.role if copied else ""
@@ -230,6 +230,8 @@ def method_result(
     """`has_arrays` is whether a value of no known kind may be numpy's."""
     if base.kind in ("module", "unknown", "object") and name in _OF_MODULES:
         return _OF_MODULES[name]
+    if base.kind in ("unknown", "object") and name == "eval" and not args:
+        return replace(base, kind="module")
     if base.kind == "module":
         return base if name in _SAME_MODULE else None
     if base.kind == "dict" or (base.role and name in ("items", "values")):

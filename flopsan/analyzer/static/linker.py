@@ -47,10 +47,10 @@ class Linker:
         # What a call reaches depends on what was passed in, and the reverse.
         for _ in range(2):
             self.calls = list(self._calls())
-            callers = defaultdict(list)
+            callers: dict[Key, list[Call]] = defaultdict(list)
             for call in self.calls:
                 for target in () if call.guessed else call.targets:
-                    callers[target].append(call)
+                    callers[target] += [call] * (target != call.caller)
             self._callers = dict(callers)
 
     def answer(self, path: str, module: str) -> Value:

@@ -345,6 +345,8 @@ class Reading(Evaluator):
                     going_on.append(guard)
         self.scope.join(ends)
         leaves_loop = isinstance(node.body[-1], (ast.Break, ast.Raise))
+        if not node.orelse and guards[1].kind == "once" and isinstance(node.body[-1], ast.If):
+            return guards[1]
         return going_on[0] if len(going_on) == 1 and going_on[0].rare and not leaves_loop else None
 
     def _do_For(self, node: ast.For | ast.AsyncFor | ast.While) -> None:

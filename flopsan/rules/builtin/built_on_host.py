@@ -34,7 +34,12 @@ FROM_VALUES = ("tensor", "as_tensor", "Tensor", "FloatTensor", "LongTensor")
 
 
 def check(code: Code) -> Iterator[Suspicion]:
-    for call, tensor, target in moves(code):
+    typed_as = (
+        (call, each, "gpu")
+        for call in code.calls_named("type_as")
+        if (each := code.receiver(call)) and code.value(call).device != "cpu"
+    )
+    for call, tensor, target in (*moves(code), *typed_as):
         heat, value = code.heat(call), code.value(tensor)
         if target == "cpu" or value.device != "cpu" or heat.level == "once" or heat.in_input:
             continue
@@ -46,7 +51,13 @@ def check(code: Code) -> Iterator[Suspicion]:
         if name in FROM_VALUES or any(last_name(each) == "from_numpy" for each in makers):
             yield from _constant(code, call, maker)
             continue
-        if not heat.warm and maker is tensor and code.in_module(call) and code.symbol(call).count("._"):
+        if (
+            not heat.warm
+            and maker is tensor
+            and code.in_module(call)
+            and code.symbol(call).count("._")
+            and not code.mentions("ache", code.function(call))
+        ):
             confidence = "medium"  # a module's own helper, and the fix is free
         if _is_filled_on_host(code, tensor, call):
             confidence = "low"
@@ -92,7 +103,7 @@ RULE = Rule(
     check,
     explains=("host-device-copy", "host-sync"),
     needs_gpu=True,
-    cues=r"\.(to|cuda)\(",
+    cues=r"\.(to|cuda|type_as)\(",
     invalid=[
         """
         def forward(self, x):
@@ -102,6 +113,16 @@ RULE = Rule(
         """
     ],
     valid=[
+        """
+        def window(length, device):
+            if length in WINDOWS:
+                return WINDOWS[length]
+            WINDOWS[length] = torch.hann_window(length).to(device)
+            return WINDOWS[length]
+
+        def forward(self, x):
+            return x * window(len(x), x.device)
+        """,
         """
         def forward(self, x, lengths: list):
             positions = torch.arange(x.shape[1], device=x.device).to(torch.float16)

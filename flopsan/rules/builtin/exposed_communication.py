@@ -25,6 +25,7 @@ from flopsan.rules import (
     Simulator,
     Suspicion,
     Trace,
+    Value,
     how_often,
     last_name,
     units,
@@ -86,6 +87,7 @@ def _advice(profile: Profile, kernels: Ids) -> str:
 
 
 METRIC = re.compile(r"(^|_)(loss|acc|accuracy|metrics?|correct|stats?|perplexity)(es)?($|_)")
+REDUCER = re.compile(r"reduce_(tensor|value|mean|dict|loss|metric)")
 
 
 def check(code: Code) -> Iterator[Suspicion]:
@@ -103,24 +105,37 @@ def check(code: Code) -> Iterator[Suspicion]:
             )
         elif isinstance(loop, ast.For) and code.value(loop.iter).role == "parameter":
             yield Suspicion(call, "Each tensor is reduced by itself. Flatten them into buckets, as DDP does.")
-        elif METRIC.search(last_name(reduced)) and not code.symbol(call).endswith("forward"):
+        elif (
+            METRIC.search(last_name(reduced)) or REDUCER.search(code.symbol(call))
+        ) and "forward" not in heat.reason:
             message = (
                 f"{code.quote(reduced or call)} is reduced over the ranks {heat.when}. Sum it locally, and "
                 "reduce it when it is logged."
             )
             yield Suspicion(call, message)
-    for call in (
-        code.calls_named("backward") if code.mentions(r"DistributedDataParallel|DDP\b|no_sync") else ()
-    ):
-        if code.loops(call) and not code.mentions(r"no_sync|require_backward_grad_sync|\.accumulate\("):
-            loop = code.loops(call)[-1]
-            updates = [each for each in code.inside(loop, ast.Call) if _is_update(code, each)]
-            own_loop = (
-                not updates
-                and len(code.loops(call)) > 1
-                and code.mentions(r"accum|micro", getattr(loop, "iter", loop))
+    for call in code.calls_named("log", "log_dict") if code.mentions("sync_dist") else ():
+        syncs, each_step = (code.argument(call, name) or Value() for name in ("sync_dist", "on_step"))
+        if (
+            syncs.constant is True
+            and each_step.constant is not False
+            and code.symbol(call).endswith("training_step")
+        ):
+            yield Suspicion(
+                call, "sync_dist=True reduces this metric over the ranks. Log it with on_step=False."
             )
-            if own_loop or any(_period(code, each) for each in updates):
+    if code.mentions(r"DistributedDataParallel|DDP\b") and not code.mentions(
+        r"no_sync|require_backward_grad_sync|\.accumulate\("
+    ):
+        is_periodic = any(_period(code, each) for each in code.calls_named("step") if _is_update(code, each))
+        for call in code.calls_named("backward"):
+            loop = next(reversed(code.loops(call)), None)
+            micro_batches = loop and code.mentions(r"accum|micro", getattr(loop, "iter", loop))
+            own_loop = (
+                loop
+                and micro_batches
+                and not any(_is_update(code, each) for each in code.inside(loop, ast.Call))
+            )
+            if code.heat(call).hot and (own_loop or is_periodic):
                 yield Suspicion(
                     call, "Gradients are reduced for each micro-batch. Run all but the last under no_sync()."
                 )

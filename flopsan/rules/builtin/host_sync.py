@@ -146,11 +146,16 @@ WAITING_OPS = {
 CHECKED_ON_HOST = {"inv": "inv_ex", "inverse": "inv_ex", "cholesky": "cholesky_ex", "solve": "solve_ex"}
 AS_NUMBER = tuple(f"builtins.{name}" for name in ("int", "float", "bool", "max", "min", "range", "round"))
 REDUCTIONS = ("sum", "max", "min", "argmax", "argmin", "count_nonzero", "amax", "prod")
+ACCELERATOR = "cuda|mps|xpu|npu|gpu|GPU|ccelerat|abric|rank"
+ONLY_HOST = r"(?im)^\s*(self\.)?device *= *(torch\.device\()?.cpu.\)?\s*(#.*)?$"
+FORMATTERS = ("format", "info", "warning", "add_scalar")
 TIMING = r"\btime\b|perf_counter|elapsed|[Tt]imer|benchmark|profil"
 
 
 def check(code: Code) -> Iterator[Suspicion]:
-    if not code.imports("torch") and not code.mentions(r"\.backward\(|training_step"):
+    uses_torch = code.imports("torch") or code.mentions(r"\.backward\(|training_step")
+    names_gpu = code.mentions(ACCELERATOR)
+    if code.mentions(ONLY_HOST) and not names_gpu:
         return
     for node, tensor, advice in (
         *_reads(code),
@@ -161,10 +166,14 @@ def check(code: Code) -> Iterator[Suspicion]:
         heat = code.heat(node)
         if heat.level in ("once", "rare") or heat.in_input or code.value(tensor).device == "cpu":
             continue
+        if not (uses_torch or code.value(tensor).is_tensor) or _is_unmoved_batch(code, tensor):
+            continue
         confidence = heat.confidence
         if not heat.warm and _element_by_element(code, node, tensor):
             confidence = "medium" if code.value(tensor).device == "gpu" else "low"
-        elif not code.value(tensor).is_tensor and confidence == "high":
+        elif confidence == "high" and not (
+            code.value(tensor).is_tensor and (names_gpu or code.in_module(node))
+        ):
             confidence = "medium"
         if _element_by_element(code, node, tensor):
             advice = "It does so for each element: call tolist() once, before the loop."
@@ -178,6 +187,21 @@ def check(code: Code) -> Iterator[Suspicion]:
                 f"{code.quote(call)} drains the GPU's queue {heat.when}. Remove it, or wait on an event."
             )
             yield Suspicion(call, message, heat.confidence)
+
+
+def _is_unmoved_batch(code: Code, tensor: ast.expr) -> bool:
+    """Where the job moves its batch itself, what it has not moved is still the host's."""
+    function, made = code.function(tensor), list(code.trail(tensor))
+    others = (each for each in made if isinstance(each, ast.Call) and not code.value(each).is_tensor)
+    return (
+        any(code.value(each).role == "batch" for each in made)
+        and not any(code.value(each).device == "gpu" or code.value(each).grad for each in made)
+        and not any(last_name(each) not in REDUCTIONS for each in others)
+        and any(
+            target == "gpu" and code.value(moved).role == "batch" and code.function(moved) is function
+            for _, moved, target in moves(code)
+        )
+    )
 
 
 Wait = tuple[ast.expr, ast.expr, str]  # what waits, the tensor that it waits for, and the advice
@@ -208,7 +232,7 @@ def _reads(code: Code) -> Iterator[Wait]:
                     argument,
                     "Use torch.clamp, or the tensor's own max and min." if compares else KEEP,
                 )
-    printed = [each for call in code.calls("builtins.print") for each in call.args]
+    printed = [each for call in (*code.calls("print"), *code.calls_named(*FORMATTERS)) for each in call.args]
     for node in (*printed, *(each.value for each in code.nodes(ast.FormattedValue))):
         if code.value(node).is_tensor and code.heat(node).hot and _is_computed(code, node):
             yield node, node, "Formatting a tensor reads it: log it less often."
@@ -292,7 +316,9 @@ def _indexed_by_data(code: Code) -> Iterator[Wait]:
             if isinstance(index, ast.Slice):
                 yield from _sizes(code, node, [each for each in (index.lower, index.upper) if each])
             elif (mask.is_tensor and mask.dtype == "bool") or (
-                isinstance(index, ast.Compare) and mask.kind == "unknown" and code.value(node.value).is_tensor
+                mask.kind == "unknown"
+                and code.value(node.value).is_tensor
+                and all(isinstance(each, ast.Compare) for each in code.origins(index) or [index])
             ):
                 if (key := (code.function(index), dotted(index) or index)) not in seen:  # once for each mask
                     yield node, index, f"The mask decides the result's size. {FIXED_SHAPE}"
@@ -349,9 +375,31 @@ RULE = Rule(
             rows = x.repeat_interleave(counts, dim=0)  # here
             return kept.sum() / max(1, (x != 0).sum())  # here
         """,
+        {
+            "train.py": """
+            from meters import log
+
+            llm = AutoModelForCausalLM.from_pretrained(name).cuda()
+            for _ in range(100):
+                log(llm(ids).logits.softmax(-1).max())
+            """,
+            "meters.py": "def log(value): values.append(value.item())  # here",
+        },
         Trace(_reading_the_loss, steps=10),
     ],
     valid=[
+        """
+        for x, y in loader:
+            count += y.sum().item()
+            model(x.cuda(non_blocking=True)).backward()
+            if state["step"] % 100 == 0 or step < 3:
+                print(loss.item())
+        """,
+        """
+        device = torch.device("cpu")
+        for x in loader:
+            print(model(x.to(device)).sum().item())
+        """,
         """
         for step, batch in enumerate(loader):
             loss = model(batch).mean()

@@ -32,15 +32,26 @@ PLAIN = ("staticmethod", "classmethod")  # any other decorator may turn gradient
 def check(code: Code) -> Iterator[Suspicion]:
     for loop in code.nodes(ast.For):
         if code.loop_kind(loop) in ("training", "model"):
-            yield from _kept(code, loop)
             yield from _evaluation(code, loop)
+        if code.loop_kind(loop) == "training":
+            yield from _kept(code, loop)
+    for function in code.nodes(ast.FunctionDef):
+        if function.name == "training_step":
+            yield from _kept(code, function)
 
 
-def _kept(code: Code, loop: ast.For) -> Iterator[Suspicion]:
-    backwards = [each for each in code.inside(loop, ast.Call) if last_name(each) == "backward"]
-    # What is summed for one backward pass needs its graph.
-    sources = {dotted(node) for each in backwards for node in code.trail(each)}
-    for node in code.inside(loop, ast.AugAssign, ast.Call) if backwards else ():
+def _kept(code: Code, loop: ast.For | ast.FunctionDef) -> Iterator[Suspicion]:
+    """`loop` may be a hook that a framework calls at each step, and whose result it takes gradients of."""
+    is_hook, whole = isinstance(loop, ast.FunctionDef), code.function(loop) or code.tree
+    backwards = [each for each in code.inside(whole, ast.Call) if last_name(each) in ("backward", "grad")]
+    # What is summed for one backward pass, here or in a caller, needs its graph.
+    returns = [
+        each.value
+        for each in code.inside(loop if is_hook else whole, ast.Return)
+        if each.value and (is_hook or not backwards)
+    ]
+    sources = {dotted(node) for each in (*backwards, *returns) for node in code.trail(each)}
+    for node in code.inside(loop, ast.AugAssign, ast.Call):
         holder: ast.expr
         if isinstance(node, ast.AugAssign):
             holder, kept = node.target, node.value
@@ -56,6 +67,8 @@ def _kept(code: Code, loop: ast.For) -> Iterator[Suspicion]:
             and name
             and name not in sources
             and not is_reset
+            and (name.startswith("self.") or not is_hook)
+            and not code.heat(node).no_grad
             and code.heat(node).hot
         ):
             message = (
@@ -82,7 +95,11 @@ def _evaluation(code: Code, loop: ast.For) -> Iterator[Suspicion]:
                 "This evaluation runs with gradients on, so it stores activations that nothing uses. Run "
                 "it under torch.no_grad()."
             )
-            yield Suspicion(call, message, "medium" if over_batches and not code.in_module(call) else "low")
+            yield Suspicion(
+                call,
+                message,
+                "medium" if (over_batches or function is None) and not code.in_module(call) else "low",
+            )
             return
 
 
@@ -93,6 +110,12 @@ RULE = Rule(
     saves=0.0,
     cues="",
     invalid=[
+        """
+        def training_step(self, batch):
+            loss = F.cross_entropy(self.model(batch.x), batch.y)
+            self.losses.append(loss)  # here
+            return loss
+        """,
         """
         def evaluate(model, loader):
             for x, y in loader:
@@ -107,6 +130,13 @@ RULE = Rule(
         """,
     ],
     valid=[
+        """
+        def losses_of(model, loader):
+            total = 0
+            for x, y in loader:
+                total += F.cross_entropy(model(x), y)
+            return total
+        """,
         """
         def evaluate(model, loader):
             for x, y in loader:

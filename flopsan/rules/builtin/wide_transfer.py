@@ -71,7 +71,7 @@ def _widens(code: Code, node: ast.AST, sure: bool) -> bool:
 
 
 def _in_input(code: Code, node: ast.AST) -> bool:
-    return (
+    return not code.mentions("tensorflow") and (
         code.heat(node).in_input
         or ("dataset" in code.file.lower() + code.symbol(node).lower() and code.heat(node).level != "once")
         or bool(

@@ -156,7 +156,7 @@ class Sketching(Task):
                 self._record(
                     "input", label, {**dict(enumerate(call[0][1:])), **call[1]}, optional=not is_model
                 )
-            if self._step == EVAL_STEP and module.training and self._calls[f"to {name}"] == 1:
+            if is_model and self._step == EVAL_STEP and module.training and self._calls[f"to {name}"] == 1:
                 self._record_in_eval(name, module, call)
             # Inner modules say where a difference begins. That is at a model's first call in each mode.
             if (name, module.training) not in self._looked_inside:

@@ -1,0 +1,44 @@
+"""A line that begins with `>` ran."""
+
+import pytest
+
+from flopsan.agent.unexecuted import never_ran
+
+SAVING = ">if step % 100 == 0:\n    save()"
+
+
+def verdict(before, after):
+    sides = [each.split("\n") for each in (before, after)]
+    sources = ["\n".join(line.removeprefix(">") for line in side).encode() for side in sides]
+    ran = [{number for number, line in enumerate(side, 1) if line.startswith(">")} for side in sides]
+    return never_ran("job.py", sources, ran)
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (">y = slow(x)", ">y = fast(x)"),
+        (SAVING, f">x = 1\n{SAVING}"),
+        (">y = slow(x)", ">if ok:\n>    y = fast(x)\nelse:\n    y = slow(x)"),
+        (">y = slow(x)", ">try:\n>    y = fast(x)\nexcept OSError:\n    y = other(x)"),
+        (">y = slow(x)", ">if bad:\n    note = 'x'\n    raise ValueError(note)\n>y = slow(x)"),
+        (">y = slow(x)", ">if late:\n    import extra\n    log.info('late')\n>y = slow(x)"),
+        ("def idle():\n    return f( 1 )", "def idle():\n    # why\n    return f(1)"),
+    ],
+)
+def test_what_is_exempt(before, after):
+    assert verdict(before, after) is None
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        (">y = f(x)", ">if long:\n    x = x[:9]\n>y = f(x)", "job.py:2 was changed"),
+        (SAVING, SAVING.replace("100", "500"), "job.py:2 has new conditions"),
+        (SAVING, ">pass", "job.py:2 of the original is gone"),
+        (">assert loss.isfinite()\n>if loss.isnan():\n    raise Stop", ">pass", "tests for NaN"),
+        ("y = f(x)", "y = g(x)", "job.py:1 was changed"),
+    ],
+)
+def test_what_no_run_has_shown(before, after, words):
+    assert words in verdict(before, after)
