@@ -37,8 +37,20 @@ class Sketches:
     compiled: bool
 
     @property
+    def first(self) -> int:
+        """The first step that computes. Where a module's call marks the steps, the one before it is empty."""
+        computing = (
+            at
+            for at, step in enumerate(self.steps)
+            if any(tag.startswith(("output", "loss")) for tag in step)
+        )
+        return next(computing, 0)
+
+    @property
     def is_narrow(self) -> bool:
-        return self.narrow or any(each.get("dtype") in NARROW_DTYPES for each in self.steps[0].values())
+        return self.narrow or any(
+            each.get("dtype") in NARROW_DTYPES for each in self.steps[self.first].values()
+        )
 
 
 @dataclass(frozen=True, order=True)

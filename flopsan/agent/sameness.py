@@ -238,12 +238,16 @@ def _may_be_dropouts(expected: Record, actual: Record, limits: Limits) -> bool:
     ]
     same_rates = ours.compiled or theirs.compiled or rates[0] == rates[1]
     return bool(
-        expected.has_dropout and same_rates and first and first.kind in ("output", "loss") and first.step == 0
+        expected.has_dropout
+        and same_rates
+        and first
+        and first.kind in ("output", "loss")
+        and first.step == ours.first
     )
 
 
 def _effect(without: Record, with_dropout: Record) -> float:
-    plain, noisy = (each.ranks[0].steps[0] for each in (without, with_dropout))
+    plain, noisy = (each.ranks[0].steps[each.ranks[0].first] for each in (without, with_dropout))
     shared = (
         tag
         for tag in plain

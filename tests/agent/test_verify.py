@@ -64,7 +64,7 @@ def test_a_wrong_patch_is_refused_from_the_command_line(repository):
     done = repository.flopsan("verify", "train.py", "--patch", "fix.patch", "--format", "json")
     result = json.loads(done.stdout)
     assert (done.returncode, result["verdict"]) == (1, "parity-failed")
-    assert result["parity"]["first_difference"].startswith("step 0, output of Net")
+    assert "output of Net" in result["parity"]["first_difference"]
     assert "more launches and" in done.stderr
 
 
