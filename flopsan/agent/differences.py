@@ -200,7 +200,7 @@ def _other_facts(expected: Sketches, actual: Sketches, limits: Limits) -> Iterat
         # After the step's tensors, which say more; but a loader comes before all that it feeds.
         for tag, facts in ours.items():
             order = -1 if tag.startswith("loader") else len(expected.steps[number])
-            if tag.startswith("dropout") and (expected.compiled or actual.compiled):
+            if tag.startswith("dropout"):  # other rates show in the outputs, and these only explain them
                 continue
             if tag not in theirs:
                 if tag.startswith("saved") and not limits.level_allows("behaviour"):

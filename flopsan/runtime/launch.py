@@ -108,6 +108,9 @@ class Launch:
         if self._plan.get("task") in ("parity", "time"):
             is_parity = self._plan["task"] == "parity"
             environment.update(PARITY=str(int(is_parity)), PARITY_OUT=str(self.records / "at-exit.json"))
+        if self._plan.get("dropout_off"):
+            # The compiler's cache would keep a graph with no dropout under the key of the user's own.
+            environment.update(TORCHINDUCTOR_FORCE_DISABLE_CACHES="1", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
         if job.first_on_path:
             environment["PATH"] = os.pathsep.join(
                 [str(job.first_on_path), environment.get("PATH", os.defpath)]

@@ -82,3 +82,9 @@ def on_traced_line(convert: Any, note: Callable[[str, int], None]) -> None:
                 note(self.f_code.co_filename, self.lineno)
 
     translator.step = step
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile has made a graph. Without the counter, it never has."""
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from . import batches, horizon
+from . import batches, horizon, private
 from .dropout import Dropout
 from .hooks import Call, EndOfEpoch, Scaled, is_batch
 from .imports import after_import
@@ -58,7 +58,7 @@ class Sketching(Task):
         self._before: list[tuple[str, Any, torch.Tensor]] = []
         self._depth = 0
         self._owned: set[int] = set()
-        self._narrow = self._compiled = False
+        self._narrow = False
         self._lasting, self._batches = Lasting(process.models), batches.Batches()
         self._dropout = Dropout(self.plan.get("dropout_off", False))
         self._schedulers: list[Any] = []
@@ -151,7 +151,6 @@ class Sketching(Task):
         if self._forced:
             name = self._name_of(module)
             self._narrow = self._narrow or _is_narrow()
-            self._compiled = self._compiled or "torch._inductor.compile_fx" in sys.modules
             if label := self._numbered(f"to {name}"):
                 self._record(
                     "input", label, {**dict(enumerate(call[0][1:])), **call[1]}, optional=not is_model
@@ -361,7 +360,7 @@ class Sketching(Task):
             "sketches",
             step=self._step,
             narrow=self._narrow,
-            compiled=self._compiled,
+            compiled=private.has_compiled(),
             reached=sorted(self._reached),
             sketches=self._sketches,
             facts=self._facts,
