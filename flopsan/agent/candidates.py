@@ -36,7 +36,7 @@ def confirm_rewrite(finding: Finding, root: Path, rewrites: Rewrites) -> Finding
     """`finding`, less its rewrite if that declines to touch this source, and then with the reason."""
     if not finding.rewrite or not finding.file:
         return finding
-    if finding.evidence != "measured" or finding.rewrite not in rewrites:
+    if finding.evidence == "static" or finding.rewrite not in rewrites:
         return replace(finding, rewrite=None)
     try:
         (proposal,) = proposals_for([finding], {finding.file: read_file(root, finding.file)}, rewrites)

@@ -26,6 +26,7 @@ from flopsan.runtime.schema import SCHEMA_VERSION
 
 # Of a project's other files, the nearest are read for what they tell of those that are checked.
 MOST_CONTEXT_BYTES = 3_000_000
+MOST_REWRITTEN_BYTES = 200_000  # libcst takes seconds over a file of this size
 UNIT_TEST = re.compile(r"(^|/)(tests?/(.*/)?(test_[^/]*|[^/]*_test)|conftest)\.py$")
 
 
@@ -123,7 +124,7 @@ def _confirmed(catalogue: Catalogue, data: bytes, findings: list[Finding]) -> li
     """A finding names its rewrite only if that would change it. libcst reads no other file."""
     offered = [each for each in findings if each.rewrite and each.confidence != "low"]
     changes = []
-    if offered:
+    if offered and len(data) <= MOST_REWRITTEN_BYTES:
         from flopsan.agent.candidates import static_changes
 
         changes = static_changes(offered, data, catalogue.rewrites)

@@ -65,10 +65,8 @@ def _tags(expected: Record, actual: Record, limits: Limits) -> Iterator[str]:
     for name, entries in expected.tags.items():
         known = {each["tag"] for each in entries}
         # An edit may add tags of its own, which have nothing to be compared with.
-        report = entries and compare(
-            list(map(widened, entries)), [each for each in actual.tags.get(name, ()) if each["tag"] in known]
-        )
-        if report and not report.ok:
+        theirs = [each for each in actual.tags.get(name, ()) if each["tag"] in known]
+        if entries and not (report := compare(list(map(widened, entries)), theirs)).ok:
             yield f"parity.record: {report.first_difference}"
 
 

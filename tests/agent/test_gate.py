@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from flopsan.agent import gate, timing
+from flopsan.agent import gate, sameness, timing
 from flopsan.agent.bench import Bench, Usage
 from flopsan.agent.sameness import ParityCheck, check_all
 from flopsan.agent.speedup import Speedup
@@ -93,7 +93,8 @@ def test_a_wrong_edit_is_refused_at_its_first_difference(check, old, new, differ
     assert difference in parity.first_difference
 
 
-def test_an_edit_that_never_ran_is_unverified(check):
+def test_an_edit_that_never_ran_is_unverified(check, monkeypatch):
+    monkeypatch.setattr(sameness, "MOST_STEPS", 14)
     parity = check_all([check], edit(('print("done")', "model.zero_grad()")), "")
     assert not parity.ok
     assert "train.py:29" in parity.unverified
@@ -155,7 +156,9 @@ def test_workers_pass_as_a_change_of_behaviour(epochs):
 
 
 def test_a_job_that_differs_from_itself_is_not_judged(project):
-    source = LOGGING.replace("ones(4)", "ones(4) * os.getpid()").replace("sys.argv[1]", "os.devnull")
+    source = LOGGING.replace("ones(4)", "ones(4) * int.from_bytes(os.urandom(6), 'big')").replace(
+        "sys.argv[1]", "os.devnull"
+    )
     check = ParityCheck(bench_for(project, source, signal=("module", 0)))
     assert "differs from itself" in check_all([check], edit(source=source), "").unverified
 

@@ -28,7 +28,7 @@ def test_help_imports_nothing_heavy():
         (["analyze", "python", "train.py"], "go after `--`"),
         (["analyze", "train.py", "--steps", "0"], "--steps"),
         (["analyze", "train.py", "-o", "no/folder/out.json"], "not a folder"),
-        (["optimize", "train.py", "--variant", "'open"], "Cannot read the variant"),
+        (["optimize", "train.py", "--variant", "'open"], "Cannot read the arguments"),
         (["graph"], "Run `flopsan analyze` first"),
         (["fix", "missing.py"], "There is no missing.py"),
         (["fix", "broken.py"], "Cannot read broken.py"),
@@ -102,6 +102,6 @@ def test_optimize_gates_a_rewrite_and_applies_it(project):
         "faster",
         True,
     )
-    assert candidate["parity"] == {"ok": True, "first_difference": None}
+    assert (candidate["parity"]["ok"], candidate["parity"]["first_difference"]) == (True, None)
     assert (project.folder / result["patch"]).is_file()
     assert "gc.collect" not in (project.folder / "train.py").read_text()

@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from flopsan.analyzer.static.expressions import Evaluator
+from flopsan.analyzer.static.calls import CallEvaluator
 from flopsan.analyzer.static.facts import Binding, Function, Loop, Scope, Site
 from flopsan.analyzer.static.guards import ON_ERROR, Guard, sides
 from flopsan.analyzer.static.hints import (
@@ -45,7 +45,7 @@ SETTING_UP = ("__init__", "__post_init__", "setup")
 _BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
-class Reading(Evaluator):
+class Reading(CallEvaluator):
     def __init__(
         self, tree: ast.Module, text: str, module: str, is_package: bool, answers: Mapping[str, Value] | None
     ) -> None:

@@ -25,6 +25,7 @@ from flopsan.rules import (
     dotted,
     last_name,
 )
+from flopsan.rules.builtin.per_parameter_loop import OVER_PARAMETERS
 from flopsan.rules.tables import LOST, MOST_LINES, NONE, combined, events_by_statement
 
 FEWEST_TURNS = 64
@@ -109,7 +110,13 @@ def find(profile: Profile) -> Iterator[Claim]:
         around = profile.source(place.file).loops_around(place.line) if place else []
         alike = combined(events.step[own], events.module.codes[own], events.name.codes[own])
         turns = int(np.unique(alike, return_counts=True)[1].max())
-        if place and around and turns >= FEWEST_TURNS and np.median(events.duration_ns[own]) < TINY_NS:
+        if (
+            place
+            and around
+            and not OVER_PARAMETERS.search(around[-1].header)
+            and turns >= FEWEST_TURNS
+            and np.median(events.duration_ns[own]) < TINY_NS
+        ):
             loop = Place(place.file, around[-1].line, around[-1].end_line)
             loops[loop] = max(turns, loops.get(loop, 0))
     for loop, turns in loops.items():
