@@ -67,7 +67,7 @@ def main(idle_trials=40, gain_trials=10):
         job = resolve_job("job.py", [], cwd=folder)
         bench = survey(job, store.new_run(job.root), {}, None, 0, no_progress)
         large = replace(bench, fits_twice=False, startup_ns=SLOW_START_NS + 1, launches=["time"])
-        verdict = Gate(large).judge([], gain, "", "rounding")
+        verdict = Gate(large, files=["job.py"]).judge([], gain, "", "rounding")
         print(f"Taken as slow to start, and to fit only once: {verdict.name}, {len(large.launches)} launches")
         print(f"A step takes {bench.step_ns / 1e6:.0f} ms", flush=True)
         for what, edit, trials in (("a 10% gain", gain, gain_trials), ("no change", idle, idle_trials)):

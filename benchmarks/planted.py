@@ -12,8 +12,7 @@ from pathlib import Path
 from plants import ORIGINAL, PLANTS, source
 
 from flopsan import api
-from flopsan.agent.bench import bench_of
-from flopsan.agent.job_analysis import analyze_job
+from flopsan.agent.bench import survey
 from flopsan.agent.timing import measure
 from flopsan.runtime.job import resolve_job
 from flopsan.runtime.launch import no_progress
@@ -22,13 +21,13 @@ from flopsan.runtime.launch import no_progress
 def judge(plant, folder):
     (folder / "train.py").write_text(source(plant.bad))
     job = resolve_job("train.py", shlex.split(plant.args), cwd=folder)
-    analysis, recording = analyze_job(job, None, 0, no_progress)
-    bench = bench_of(job, analysis.folder, recording, analysis.summary, no_progress)
+    analysis = api.analyze("train.py", job.argv[2:], cwd=folder)
+    bench = survey(job, analysis.folder, {}, analysis.summary.steps, 0, no_progress)
     saved = 1 - 1 / measure(bench, {}, {"train.py": source(plant.good).encode()}, "").speedup.ratio
     first = analysis.findings[0] if analysis.findings else None
     right = bool(first and first.rule == plant.rule and first.line <= plant.line <= first.end_line)
-    cost = first.share if first else 0.0
-    others = ", ".join(f"{each.rule} {each.share:.0%}" for each in analysis.findings[right:])
+    cost = (first.share if first else 0.0) or 0.0
+    others = ", ".join(f"{each.rule} {each.share or 0:.0%}" for each in analysis.findings[right:])
     print(
         f"{plant.name:28} {analysis.summary.step_ns / 1e6:5.0f} ms  {'first' if right else 'MISSED':6}  "
         f"cost {cost:4.0%}  saved {saved:4.0%}  ratio {cost / saved:.2f}  {others}",
@@ -48,7 +47,8 @@ def main(words):
             (Path(folder) / "train.py").write_text(ORIGINAL)
             findings = api.analyze("train.py", cwd=folder).findings
         print(
-            "well written:", ", ".join(f"{each.rule} {each.share:.0%}" for each in findings) or "no findings"
+            "well written:",
+            ", ".join(f"{each.rule} {each.share or 0:.0%}" for each in findings) or "no findings",
         )
         passed.append(not any(each.rewrite and each.share > 0.05 for each in findings))
     print(f"{sum(passed)} of {len(passed)} met the target")

@@ -35,6 +35,7 @@ class Edit:
 class Verification:
     job: str
     files: tuple[str, ...]
+    level: str
     verdict: Verdict
     launches: int = 0
     folder: Path | None = None
@@ -46,6 +47,7 @@ class Verification:
             "run": self.folder and self.folder.name,
             "job": self.job,
             "files": list(self.files),
+            "level": self.level,
             **self.verdict.to_json(),
             "launches": self.launches,
         }
@@ -122,10 +124,10 @@ def verify_edit(
     variant_jobs = [job.with_arguments(each) for each in variants]
     if edit.edits_contract:
         reason = f"the edit changes the contract, {edit.edits_contract}. Commit that by itself first"
-        return Verification(job.label, files, Verdict("out-of-scope", reason))
+        return Verification(job.label, files, level, Verdict("out-of-scope", reason))
     if not files:
         return Verification(
-            job.label, files, Verdict("no-change", "no tracked file differs from the original")
+            job.label, files, level, Verdict("no-change", "no tracked file differs from the original")
         )
     run = store.new_run(job.root)
     try:
@@ -136,6 +138,6 @@ def verify_edit(
         verdict = gate.judge([], edit.proposals, "the edit", level)
     finally:
         shutil.rmtree(run / BATCHES, ignore_errors=True)
-    result = Verification(job.label, files, verdict, len(bench.launches), run)
+    result = Verification(job.label, files, level, verdict, len(bench.launches), run)
     store.write_document(run, "verification", result.to_json())
     return result

@@ -24,6 +24,7 @@ def _lines(result: Verification) -> Iterator[RenderableType]:
         (result.job, "bold"),
         "   ",
         (", ".join(result.files[:SHOWN_FILES]) + f" and {more} more" * (more > 0), "cyan"),
+        f"   level {result.level}",
     )
     yield line()
     yield line(

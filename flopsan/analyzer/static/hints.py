@@ -55,7 +55,7 @@ def by_name(name: str) -> Value | None:
     name = name.lower().lstrip("_")
     if name.startswith(("is_", "has_", "use_", "return_", "output_", "num_", "n_", "get_", "to_", "with_")):
         return None
-    if _TENSOR_NAMES.fullmatch(name):
+    if _TENSOR_NAMES.fullmatch(name) and "_num_" not in name:
         return TENSOR
     return next((value for pattern, value in _BY_NAME.items() if re.search(pattern, name)), None)
 

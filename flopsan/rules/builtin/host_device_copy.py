@@ -120,6 +120,8 @@ def check(code: Code) -> Iterator[Suspicion]:
         ):
             blocking.setdefault(code.function(call), []).append(call)
         elif dotted(tensor).startswith("self.") and (value.device, value.varies) == ("cpu", FIXED):
+            if dotted(tensor) in map(dotted, getattr(code.statement(call), "targets", ())):
+                continue  # it is moved for good
             message = (
                 f"{code.quote(tensor)} stays on the host, and is uploaded {heat.when}. Register it as a "
                 "buffer, with persistent=False."

@@ -55,7 +55,8 @@ def check(code: Code) -> Iterator[Suspicion]:
             code.value(each.func).kind == "module" or isinstance(each.func, ast.Subscript) for each in calls
         ):
             continue
-        simple = len(loop.body) <= 4 and not _is_recurrent(code, loop, writes)
+        in_chunks = over.name == "builtins.range" and len(getattr(loop.iter, "args", ())) == 3
+        simple = len(loop.body) <= 4 and not in_chunks and not _is_recurrent(code, loop, writes)
         sure = (
             (by_class and heat.level != "unknown")
             or (simple and heat.warm)
