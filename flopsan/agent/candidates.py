@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from flopsan.analyzer.source import python_files
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.engine import Change, Proposal, Rewrite, propose
+from flopsan.rewriters.project import Project
+from flopsan.rewriters.seen import Seen
 from flopsan.rules.finding import Finding
 
 Rewrites = Mapping[str, Rewrite]
@@ -20,48 +24,99 @@ def read_file(root: Path, file: str) -> bytes:
         raise FlopsanError(f"Cannot read {file}: {error.strerror}.") from None
 
 
+@dataclass(frozen=True)
+class Tree:
+    """The project's files, with some edits over them."""
+
+    root: Path
+    edits: Mapping[str, bytes] = field(default_factory=dict)
+
+    def read(self, file: str) -> bytes:
+        return self.edits[file] if file in self.edits else read_file(self.root, file)
+
+    def with_proposals(self, proposals: Iterable[Proposal]) -> Tree:
+        return Tree(
+            self.root, {**self.edits, **{each.file: each.after for each in proposals if each.changes}}
+        )
+
+    def project(self, seen: Seen) -> Project:
+        """The files that ran, or with no run, all of them."""
+
+        def read() -> dict[str, bytes]:
+            files = {}
+            for file in seen.files or (
+                each.relative_to(self.root).as_posix() for each in python_files(self.root)
+            ):
+                with contextlib.suppress(FlopsanError):
+                    files[file] = self.read(file)
+            return files
+
+        return Project(read)
+
+
+def lines_asked(finding: Finding, rewrite: Rewrite) -> Iterator[tuple[str, int]]:
+    if finding.file and finding.line:
+        yield from (
+            (finding.file, line) for line in range(finding.line, (finding.end_line or finding.line) + 1)
+        )
+    if rewrite.at_related:
+        yield from ((each.file, each.line) for each in finding.related)
+
+
 def proposals_for(
-    findings: Iterable[Finding], sources: Mapping[str, bytes], rewrites: Rewrites
+    findings: Sequence[Finding], rewrite: Rewrite, tree: Tree, seen: Seen, option: str = ""
 ) -> list[Proposal]:
-    """One proposal for each file, with the rewrites of all of these findings in it."""
-    requests: dict[str, dict[Rewrite, set[int]]] = {}
-    for finding in findings:
-        if finding.rewrite and finding.file and finding.line and finding.end_line:
-            lines = requests.setdefault(finding.file, {}).setdefault(rewrites[finding.rewrite], set())
-            lines.update(range(finding.line, finding.end_line + 1))
-    return [propose(file, sources[file], wanted) for file, wanted in sorted(requests.items())]
+    """One proposal for each file in which these findings name a line."""
+    requests: dict[str, set[int]] = {}
+    for file, line in (place for each in findings for place in lines_asked(each, rewrite)):
+        requests.setdefault(file, set()).add(line)
+    seen, project = replace(seen, findings=tuple(findings)), tree.project(seen)
+    return [
+        propose(file, tree.read(file), {rewrite: lines}, seen, project, {rewrite.name: option})
+        for file, lines in sorted(requests.items())
+    ]
 
 
-def confirm_rewrite(finding: Finding, root: Path, rewrites: Rewrites) -> Finding:
-    """`finding`, less its rewrite if that declines to touch this source, and then with the reason."""
+def rewrites_for(finding: Finding, rewrites: Rewrites) -> list[Rewrite]:
+    """The one that it names, and then its rule's others."""
+    if finding.rewrite not in rewrites:
+        return []
+    named = rewrites[finding.rewrite or ""]
+    return [named, *(each for each in rewrites.values() if each.rule == finding.rule and each is not named)]
+
+
+def why_declined(proposals: Iterable[Proposal]) -> str:
+    """A line that merely is no site says less than the site that was refused."""
+    reasons = (each.reason for proposal in proposals for each in proposal.declined)
+    return min(reasons, key=lambda text: text.startswith("This line"), default="It has no line here.")
+
+
+def confirm_rewrite(finding: Finding, tree: Tree, rewrites: Rewrites, seen: Seen) -> Finding:
+    """`finding`, with the first of its rule's rewrites that would change this source, or else the reason."""
     if not finding.rewrite or not finding.file:
         return finding
     if finding.evidence == "static" or finding.rewrite not in rewrites:
         return replace(finding, rewrite=None)
+    refused: list[Proposal] = []
     try:
-        (proposal,) = proposals_for([finding], {finding.file: read_file(root, finding.file)}, rewrites)
+        for rewrite in rewrites_for(finding, rewrites):
+            refused += proposals_for([finding], rewrite, tree, seen)
+            if any(each.changes for each in refused):
+                return replace(finding, rewrite=rewrite.name)
+        reason = why_declined(refused)
     except FlopsanError as error:
         reason = str(error)
-    else:
-        if proposal.changes:
-            return finding
-        # A line that merely is no site says less than the site that was refused.
-        reason = min(
-            (each.reason for each in proposal.declined), key=lambda text: text.startswith("This line")
-        )
     return replace(finding, rewrite=None, message=f"{finding.message} No automatic rewrite: {reason}")
 
 
 def static_changes(findings: Sequence[Finding], source: bytes, rewrites: Rewrites) -> list[Change]:
     """What `fix` would change in the file of these findings, with no run."""
-    requests: dict[Rewrite, set[int] | None] = {}
+    file, requests = findings[0].file or "", dict[Rewrite, set[int] | None]()
     for finding in findings:
-        rewrite, lines = (
-            rewrites[finding.rewrite or ""],
-            range(finding.line or 0, (finding.end_line or 0) + 1),
-        )
-        requests[rewrite] = {*(requests.get(rewrite) or ()), *lines} if rewrite.at_findings else None
+        for rewrite in rewrites_for(finding, rewrites):
+            lines = (line for own, line in lines_asked(finding, rewrite) if own == file)
+            requests[rewrite] = {*(requests.get(rewrite) or ()), *lines} if rewrite.at_findings else None
     try:
-        return list(propose(findings[0].file or "", source, requests).changes)
+        return list(propose(file, source, requests, Seen(tuple(findings))).changes)
     except FlopsanError:
         return []

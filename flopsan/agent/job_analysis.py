@@ -5,8 +5,9 @@ from __future__ import annotations
 from contextlib import closing
 
 from flopsan.agent.analysis import Analysis
-from flopsan.agent.candidates import confirm_rewrite
+from flopsan.agent.candidates import Tree, confirm_rewrite
 from flopsan.agent.judging import Judge
+from flopsan.agent.observations import observe, write_seen
 from flopsan.analyzer.graph import node_link
 from flopsan.analyzer.job_profile import job_profile
 from flopsan.analyzer.stored import tables_of
@@ -29,13 +30,15 @@ def analyze_job(
     progress("Joining events to the source")
     profile = job_profile(recording, job.root, job.label)
     diagnosis = judge.chosen(judge.diagnose(profile))
+    seen = observe(profile, job.root)
     analysis = Analysis(
         folder=run,
         root=job.root,
         job=job.label,
         summary=summarize(profile),
         findings=tuple(
-            confirm_rewrite(finding, job.root, judge.catalogue.rewrites) for finding in diagnosis.findings
+            confirm_rewrite(finding, Tree(job.root), judge.catalogue.rewrites, seen)
+            for finding in diagnosis.findings
         ),
         cleared=diagnosis.cleared,
         unexplained=diagnosis.unexplained,
@@ -46,6 +49,7 @@ def analyze_job(
         writer.add(recording.rank, tables_of(profile, analysis.summary))
     store.write_document(run, "graph", {"run": run.name, **node_link(profile.graph)})
     store.write_document(run, "analysis", analysis.to_json())
+    write_seen(run, seen)
     if diff:
         (run / "dirty.diff").write_bytes(diff)
     store.finish_run(run, {**provenance(job, recording.machine), "dirty": bool(diff)})

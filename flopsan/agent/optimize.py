@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from flopsan.agent.analysis import Analysis
-from flopsan.agent.candidates import Rewrites, proposals_for, read_file
+from flopsan.agent.candidates import Rewrites, read_file
 from flopsan.agent.gate import Gate, Verdict
 from flopsan.agent.speedup import Speedup
 from flopsan.errors import FlopsanError
-from flopsan.rewriters.engine import LEVELS, Proposal
+from flopsan.rewriters.engine import LEVELS, Proposal, Rewrite, propose
 from flopsan.rewriters.patch import apply_proposals, unified_diff
 from flopsan.rules.finding import Finding
 from flopsan.runtime import store
@@ -121,6 +121,17 @@ def optimize_job(
         result = replace(result, applied=True)
         store.write_document(analysis.folder, "optimization", result.to_json())
     return result
+
+
+def proposals_for(
+    findings: Sequence[Finding], sources: dict[str, bytes], rewrites: Rewrites
+) -> list[Proposal]:
+    requests: dict[str, dict[Rewrite, set[int]]] = {}
+    for finding in findings:
+        if finding.rewrite and finding.file and finding.line and finding.end_line:
+            lines = requests.setdefault(finding.file, {}).setdefault(rewrites[finding.rewrite], set())
+            lines.update(range(finding.line, finding.end_line + 1))
+    return [propose(file, sources[file], wanted) for file, wanted in sorted(requests.items())]
 
 
 def _widest(findings: Sequence[Finding], rewrites: Rewrites) -> str:

@@ -129,10 +129,10 @@ def _rewriting_problem(
     """A pack's rewrite must change its rule's invalid example into one with fewer findings."""
     if rule.rewrite not in [each.name for each in catalogue.pack_rewrites]:
         return None
-    from flopsan.agent.candidates import proposals_for
+    from flopsan.agent.candidates import Tree, proposals_for
+    from flopsan.rewriters.seen import Seen
 
-    sources = {each.file or "": (folder / (each.file or "")).read_bytes() for each in findings}
-    for proposal in proposals_for(findings, sources, catalogue.rewrites):
+    for proposal in proposals_for(findings, catalogue.rewrites[rule.rewrite or ""], Tree(folder), Seen()):
         if not proposal.changes:
             return f"{rule.rewrite} declined: {proposal.declined[0].reason}"
         ast.parse(proposal.after)

@@ -106,7 +106,9 @@ def _analyze(
         root=source or run.parents[2],
         job=label,
         summary=summary,
-        findings=tuple(_with_rewrite(finding, source, judge) for finding in diagnosis.findings),
+        findings=tuple(
+            _with_rewrite(finding, source, judge, bool(summary.devices)) for finding in diagnosis.findings
+        ),
         cleared=diagnosis.cleared,
         unexplained=diagnosis.unexplained,
         warnings=tuple(dict.fromkeys((*warnings, *diagnosis.warnings))),
@@ -114,13 +116,15 @@ def _analyze(
     )
 
 
-def _with_rewrite(finding: Finding, source: Path | None, judge: Judge) -> Finding:
+def _with_rewrite(finding: Finding, source: Path | None, judge: Judge, on_gpu: bool) -> Finding:
     """A rewrite is offered only for source that is here."""
     if not (finding.rewrite and finding.source and source):
         return replace(finding, rewrite=None)
-    from flopsan.agent.candidates import confirm_rewrite  # libcst is slow to import
+    from flopsan.agent.candidates import Tree, confirm_rewrite  # libcst is slow to import
+    from flopsan.rewriters.seen import Seen
 
-    return confirm_rewrite(finding, source, judge.catalogue.rewrites)
+    seen = Seen(device="cuda" if on_gpu else "cpu")
+    return confirm_rewrite(finding, Tree(source), judge.catalogue.rewrites, seen)
 
 
 def trace_graph(run: Path) -> dict[str, Any]:

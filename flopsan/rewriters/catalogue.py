@@ -1,10 +1,17 @@
-"""The built-in rewrites, by name."""
+"""The built-in rewrites, by name: each file of `builtin` has one, as `REWRITE`."""
 
+import importlib
+import pkgutil
 from collections.abc import Mapping
 
-from flopsan.rewriters.drop_collector import DROP_COLLECTOR
-from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.fused_optimizer import FUSED_OPTIMIZER
-from flopsan.rewriters.sdpa import SDPA
+from flopsan.rewriters import builtin
+from flopsan.rewriters.engine import LEVELS, Rewrite
 
-REWRITES: Mapping[str, Rewrite] = {each.name: each for each in (DROP_COLLECTOR, FUSED_OPTIMIZER, SDPA)}
+_FOUND: list[Rewrite] = [
+    importlib.import_module(f"{builtin.__name__}.{each.name}").REWRITE
+    for each in pkgutil.iter_modules(builtin.__path__)
+]
+# Where a rule has several, the one that changes least comes first.
+REWRITES: Mapping[str, Rewrite] = {
+    each.name: each for each in sorted(_FOUND, key=lambda each: (LEVELS.index(each.level), each.name))
+}

@@ -12,6 +12,7 @@ import libcst as cst
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Statement
 
+_Row = tuple[Any, list[Any]]  # a line or a statement, and the lines that take its place
 _PRAGMA = re.compile(r"#\s*(noqa|type:|pylint:|pyright:|fmt:|pragma:)")
 
 
@@ -29,6 +30,14 @@ class Edit:
     imports: Collection[str] = ()
     # Lines elsewhere by which a finding may name this site.
     other_lines: Collection[int] = ()
+    # Code to put around a statement. Here and in `statements`, a piece may be a block, indented by four.
+    before: Mapping[Statement, Sequence[str]] = field(default_factory=dict)
+    after: Mapping[Statement, Sequence[str]] = field(default_factory=dict)
+    # A header such as `with torch.no_grad():`, by the first and the last statement that go under it.
+    wrapped: Mapping[tuple[Statement, Statement], str] = field(default_factory=dict)
+    # Functions, classes or constants for the top of the file, after its imports. Each is written once.
+    definitions: Sequence[str] = ()
+    level: str | None = None  # where this site changes more than its rewrite usually does
 
 
 @dataclass(frozen=True)
@@ -41,10 +50,6 @@ class Refusal:
     quiet: bool = False
 
 
-class Unsafe(Exception):
-    """A precondition does not hold. The message is the reason that the user reads."""
-
-
 def apply_edits(source: Source, edits: Iterable[Edit]) -> cst.Module:
     return source.module.visit(_Editor(source, list(edits)))
 
@@ -55,7 +60,21 @@ class _Editor(cst.CSTTransformer):
         self.statements = {node: lines for edit in edits for node, lines in edit.statements.items()}
         self.nodes = {old: new for edit in edits for old, new in edit.nodes.items()}
         self.stale = {comment for edit in edits for comment in edit.stale_comments}
-        self.touched = {outer for node in (*self.statements, *self.nodes) for outer in source.ancestors(node)}
+        self.before, self.after = dict[cst.CSTNode, list[str]](), dict[cst.CSTNode, list[str]]()
+        for edit in edits:
+            for gathered, own in ((self.before, edit.before), (self.after, edit.after)):
+                for node, pieces in own.items():
+                    if not set(pieces).issubset(gathered.setdefault(node, [])):
+                        gathered[node] += pieces
+        self.wrapped = {span: header for edit in edits for span, header in edit.wrapped.items()}
+        self.spread = {
+            *self.before,
+            *self.after,
+            *(node for span in self.wrapped for node in span),
+            *(node for node, pieces in self.statements.items() if any(map(self._is_block, pieces))),
+        }
+        changed = (*self.statements, *self.nodes, *self.spread)
+        self.touched = {outer for node in changed for outer in source.ancestors(node)}
         self.emptied: set[cst.CSTNode] = set()
 
     def on_visit(self, node: cst.CSTNode) -> bool:
@@ -69,6 +88,9 @@ class _Editor(cst.CSTTransformer):
         if isinstance(original_node, cst.Module | cst.IndentedBlock):
             return self._block(original_node, updated_node)
         if isinstance(original_node, cst.SimpleStatementSuite):
+            if self.spread.intersection(original_node.body):
+                rows = self._rows(original_node, updated_node, ())
+                return cst.IndentedBlock([line for _, lines in self._wrap(rows) for line in lines])
             body = self._joined(original_node.body, updated_node.body)
             return self._or_pass(original_node, updated_node.with_changes(body=body))
         if isinstance(original_node, cst.If) and self._is_gone(original_node.orelse):
@@ -98,12 +120,16 @@ class _Editor(cst.CSTTransformer):
             return all(self.source.qualified(function) in inert for function in opened)
         return False
 
-    def _block(self, original: cst.Module | cst.IndentedBlock, updated: Any) -> Any:
+    def _block(self, original: Any, updated: Any) -> Any:
         body: list[Any] = []
         carried: list[cst.EmptyLine] = []
         removed = False
-        for old, new in zip(original.body, updated.body, strict=True):
-            lines = self._lines(old, new)
+        rows = [
+            row
+            for old, new in zip(original.body, updated.body, strict=True)
+            for row in self._rows(old, new, old.leading_lines)
+        ]
+        for old, lines in self._wrap(rows):
             if not lines:
                 said = {line.comment.value for line in carried if line.comment}
                 news = [
@@ -123,24 +149,63 @@ class _Editor(cst.CSTTransformer):
             carried.pop()
         return self._or_pass(original, updated.with_changes(body=body, footer=[*carried, *updated.footer]))
 
-    def _lines(self, old: cst.CSTNode, new: Any) -> list[Any]:
-        if not isinstance(old, cst.SimpleStatementLine):
-            return [] if self._is_gone(old) else [new]
-        if not any(small in self.statements for small in old.body):
-            return [new]
-        if len(old.body) > 1:
+    def _rows(self, old: Any, new: Any, leading: Sequence[cst.EmptyLine]) -> list[_Row]:
+        """What takes a line's place. Statements that share one are parted if code goes between them."""
+        if isinstance(old, cst.BaseCompoundStatement):
+            return [(old, self._lines(old, new, leading, None))]
+        if len(old.body) == 1:
+            return [(old, self._lines(old.body[0], new.body[0], leading, old.trailing_whitespace))]
+        if not self.spread.intersection(old.body):
             body = self._joined(old.body, new.body)
-            return [new.with_changes(body=body)] if body else []
-        lines, leading = [], list(old.leading_lines)
-        for code in self.statements[old.body[0]]:
-            if code.startswith("#"):
-                leading.append(cst.EmptyLine(comment=cst.Comment(code)))
-            else:
-                lines.append(cst.SimpleStatementLine([self._parse(code)], leading))
-                leading = []
-        if lines:
-            lines[-1] = lines[-1].with_changes(trailing_whitespace=old.trailing_whitespace)
-        return lines
+            return [(old, [new.with_changes(body=body)] if body else [])]
+        rows: list[_Row] = []
+        for small, edited in zip(old.body, new.body, strict=True):
+            ending = old.trailing_whitespace if small is old.body[-1] else cst.TrailingWhitespace()
+            alone = edited.with_changes(semicolon=cst.MaybeSentinel.DEFAULT)
+            if lines := self._lines(small, alone, () if rows else leading, ending):
+                rows.append((small, lines))
+        return rows
+
+    def _lines(
+        self, old: Any, new: Any, leading: Sequence[cst.EmptyLine], ending: cst.TrailingWhitespace | None
+    ) -> list[Any]:
+        if old in self.statements:
+            lines = self._pieces(self.statements[old])
+            if lines and ending:
+                lines[-1] = _ended(lines[-1], ending)
+        elif ending:
+            lines = [cst.SimpleStatementLine([new], trailing_whitespace=ending)]
+        else:
+            lines = [] if self._is_gone(old) else [new.with_changes(leading_lines=())]
+        first, last = (self._pieces(each.get(old, ())) for each in (self.before, self.after))
+        # New code goes above a statement's own comment, and below the blank lines that set it apart.
+        gap = len(leading)
+        while first and lines and gap and leading[gap - 1].comment:
+            gap -= 1
+        return _led([*first, *_led(lines, leading[gap:]), *last], leading[:gap])
+
+    def _wrap(self, rows: list[_Row]) -> list[_Row]:
+        def position(statement: Statement) -> int | None:
+            own = (statement, self.source.parent[statement])
+            return next((at for at, (old, _) in enumerate(rows) if old in own), None)
+
+        for (first, last), header in self.wrapped.items():
+            start, end = position(first), position(last)
+            if start is not None and end is not None:
+                inner = [line for _, lines in rows[start : end + 1] for line in lines]
+                (outer,) = self._pieces([f"{header}\n    pass"])
+                body = outer.body.with_changes(body=[inner[0].with_changes(leading_lines=()), *inner[1:]])
+                rows[start : end + 1] = [
+                    (rows[start][0], _led([outer.with_changes(body=body)], inner[0].leading_lines))
+                ]
+        return rows
+
+    def _pieces(self, pieces: Sequence[str]) -> list[Any]:
+        return parse_block("\n".join(pieces), self.source.module) if pieces else []
+
+    def _is_block(self, code: str) -> bool:
+        lines = self._pieces([code])
+        return len(lines) > 1 or any(isinstance(each, cst.BaseCompoundStatement) for each in lines)
 
     def _joined(self, olds: Sequence[cst.BaseSmallStatement], news: Sequence[Any]) -> list[Any]:
         body = []
@@ -166,6 +231,29 @@ class _Editor(cst.CSTTransformer):
             if wanted and self.source.within(comment, statement):
                 lines.append(cst.EmptyLine(comment=comment))
         return lines
+
+
+def parse_block(code: str, module: cst.Module) -> list[Any]:
+    """Statements that will take the module's own indentation and line ends."""
+    parsed = cst.parse_module(re.sub(r"\r?\n", module.default_newline, f"{code}\n"))
+    return _led(list(parsed.body), parsed.header)
+
+
+def _led(lines: list[Any], leading: Sequence[cst.EmptyLine]) -> list[Any]:
+    return [
+        *(each.with_changes(leading_lines=[*leading, *each.leading_lines]) for each in lines[:1]),
+        *lines[1:],
+    ]
+
+
+def _ended(line: Any, ending: cst.TrailingWhitespace) -> Any:
+    """The old line's comment goes to the end of the new code, or of its header."""
+    if isinstance(line, cst.SimpleStatementLine):
+        keeps_own = line.trailing_whitespace.comment and not ending.comment
+        return line if keeps_own else line.with_changes(trailing_whitespace=ending)
+    if ending.comment and isinstance(line.body, cst.IndentedBlock):
+        return line.with_changes(body=line.body.with_changes(header=ending))
+    return line
 
 
 def _merge(first: Sequence[cst.EmptyLine], second: Sequence[cst.EmptyLine]) -> list[cst.EmptyLine]:

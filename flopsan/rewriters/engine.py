@@ -6,17 +6,21 @@ import ast
 import difflib
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import libcst as cst
 
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.edits import Edit, Refusal, apply_edits
+from flopsan.rewriters.line_map import LineMap
+from flopsan.rewriters.project import Project
+from flopsan.rewriters.seen import Seen
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.tidy import tidy
 
 LEVELS = ("exact", "rounding", "precision", "behaviour")
+_UNWRITABLE = "The file cannot be written back with only this change, so make it by hand."
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,15 @@ class Rewrite:
     find: Callable[[Source, Collection[int]], Iterable[Edit | Refusal]]
     # Whether it is also given the lines of its rule's findings in the source, which no run has confirmed.
     at_findings: bool = False
+    # False if a site is worth changing only where a finding names it, or where the user asks for them all.
+    everywhere: bool = True
+    # Whether it is also asked at a finding's related lines, in any file: where a loader or a model is made.
+    at_related: bool = False
+    # Its alternatives, the best first. `find` reads the chosen one from `source.option`.
+    options: Callable[[Seen], Sequence[str]] = lambda seen: ("",)
+    # A wider level, for a change that proves not to hold at its own.
+    otherwise: str | None = None
+    trade_offs: str = ""  # for the description of a pull request
 
 
 @dataclass(frozen=True)
@@ -65,39 +78,60 @@ class Proposal:
     declined: tuple[Declined, ...]
 
 
-def propose(file: str, source: bytes, requests: Mapping[Rewrite, Collection[int] | None]) -> Proposal:
-    """Apply each rewrite at every site (None) or at the sites that include the given lines.
+def propose(
+    file: str,
+    source: bytes,
+    requests: Mapping[Rewrite, Collection[int] | None],
+    seen: Seen | None = None,
+    project: Project | None = None,
+    options: Mapping[str, str] | None = None,
+) -> Proposal:
+    """Apply each rewrite in turn, at every site (None) or at the sites that include the given lines.
 
-    All line numbers, given and returned, are those of `source`.
+    All line numbers, given and returned, are those of `source`. `options` are by the rewrite's name.
     """
-    live = [r for r in requests if all(re.search(trigger, source) for trigger in r.triggers)]
+    seen, current = seen or Seen(), source
+    changes, declined = list[Change](), list[Declined]()
     # libcst has the last word on syntax: it reads newer Python than the running interpreter may.
-    parsed = _parse(file, source) if live or _syntax_error(source) else None
-    edits: list[tuple[Rewrite, Edit]] = []
-    declined: list[Declined] = []
-    for rewrite, lines in requests.items():
+    parsed = _parse(file, source, seen, project) if _syntax_error(source) else None
+    forth = back = LineMap(b"", b"")
+    for rewrite, asked in requests.items():
+        lines = asked if asked is None or current is source else set(filter(None, map(forth.forward, asked)))
+        if lines is not None and not lines:
+            continue
+        found: list[Edit | Refusal] = []
+        if all(re.search(trigger, current) for trigger in rewrite.triggers):
+            parsed = parsed or _parse(
+                file, current, seen if current is source else seen.moved(file, forth), project
+            )
+            parsed.option = (options or {}).get(rewrite.name) or next(iter(rewrite.options(seen)), "")
         try:
-            found = list(rewrite.find(parsed, lines or ())) if parsed and rewrite in live else []
+            if parsed and all(re.search(trigger, current) for trigger in rewrite.triggers):
+                found = list(rewrite.find(parsed, lines or ()))
+            sites = _select(rewrite, found, lines)
+            edits = [site for site in sites if isinstance(site, Edit)]
+            after = _write(parsed, current, edits) if parsed and edits else current
         except Exception as error:  # a pack's, which must not stop the others
             reason = f"The rewrite failed: {type(error).__name__}: {error}."
-            declined.append(Declined(rewrite.name, rewrite.rule, file, min(lines or [1]), reason))
+            declined.append(Declined(rewrite.name, rewrite.rule, file, min(asked or [1]), reason))
             continue
-        for site in _select(rewrite, found, lines):
-            if isinstance(site, Edit):
-                edits.append((rewrite, site))
+        for site in sites:
+            place = (file, back.near(site.line))
+            if isinstance(site, Edit) and after is not None:
+                level = site.level or rewrite.level
+                changes.append(
+                    Change(rewrite.name, rewrite.rule, level, *place, back.near(site.end_line), site.reason)
+                )
             else:
-                declined.append(Declined(rewrite.name, rewrite.rule, file, site.line, site.reason))
-
-    after = _write(parsed, source, [edit for _, edit in edits]) if parsed and edits else source
-    if after is None:
-        reason = "The file cannot be written back with only this change, so make it by hand."
-        declined += [Declined(r.name, r.rule, file, edit.line, reason) for r, edit in edits]
-        after, edits = source, []
-    changes = [Change(r.name, r.rule, r.level, file, e.line, e.end_line, e.reason) for r, e in edits]
+                reason = site.reason if isinstance(site, Refusal) else _UNWRITABLE
+                declined.append(Declined(rewrite.name, rewrite.rule, *place, reason))
+        if after not in (None, current):
+            current, parsed = after or b"", None
+            forth, back = LineMap(source, current), LineMap(current, source)
     return Proposal(
         file,
         source,
-        after,
+        current,
         tuple(sorted(changes, key=lambda change: change.line)),
         tuple(sorted(dict.fromkeys(declined), key=lambda refusal: refusal.line)),
     )
@@ -118,9 +152,9 @@ def _select(
     return chosen + [Refusal(line, line, f"This line is not {rewrite.subject}.") for line in unanswered]
 
 
-def _parse(file: str, source: bytes) -> Source:
+def _parse(file: str, source: bytes, seen: Seen, project: Project | None) -> Source:
     try:
-        return Source(cst.parse_module(source))
+        return Source(cst.parse_module(source), file, seen, project)
     except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, ValueError, RecursionError) as error:
         cause = _syntax_error(source) or str(error).splitlines()[0]
         raise FlopsanError(f"Cannot read {file} as Python: {cause}. Correct it or leave it out.") from error
@@ -140,7 +174,8 @@ def _syntax_error(source: bytes) -> str | None:
 
 def _write(parsed: Source, source: bytes, edits: list[Edit]) -> bytes | None:
     imports = {code for edit in edits for code in edit.imports}
-    after = tidy(parsed, apply_edits(parsed, edits), imports).bytes
+    definitions = list(dict.fromkeys(code for edit in edits for code in edit.definitions))
+    after = tidy(parsed, apply_edits(parsed, edits), imports, definitions).bytes
     printed = parsed.module.bytes
     if printed != source:
         # libcst drops a few rare spaces and form feeds. Take the lines that no edit touched from the source.

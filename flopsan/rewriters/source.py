@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import libcst as cst
 from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
-from flopsan.rewriters.syntax import Statement, argument, dotted, last_name, normal, string
+from flopsan.rewriters.project import Project
+from flopsan.rewriters.seen import ByLine, Fact, Seen
+from flopsan.rewriters.syntax import Statement, Unsafe, argument, dotted, last_name, normal, string
 
 Node = TypeVar("Node", bound=cst.CSTNode)
 
@@ -30,8 +33,16 @@ _PURE_METHODS = re.compile(
 
 
 class Source:
-    def __init__(self, module: cst.Module) -> None:
+    def __init__(
+        self,
+        module: cst.Module,
+        file: str = "",
+        seen: Seen | None = None,
+        project: Project | None = None,
+    ) -> None:
         self.module = module
+        self.file, self.seen, self.project = file, seen or Seen(), project or Project()
+        self.option = ""  # which of its alternatives the rewrite at work is to write
         self.parent: dict[cst.CSTNode, cst.CSTNode] = {}
         self._nodes: dict[type, list[cst.CSTNode]] = defaultdict(list)
         stack: list[cst.CSTNode] = [module]
@@ -45,6 +56,44 @@ class Source:
         self.writes: dict[str, list[cst.Name]] = defaultdict(list)
         for name in self.all(cst.Name):
             self._classify(name)
+
+    def others(self, pattern: bytes) -> Iterator[Source]:
+        """The project's other files in which a pattern occurs, less those that do not parse."""
+        for file, data in self.project.matching(pattern):
+            if file != self.file and (module := _parsed(data)):
+                yield Source(module, file, self.seen, self.project)
+
+    def at(self, facts: ByLine[Fact], node: cst.CSTNode) -> list[Fact]:
+        """What one of the tables of `seen` has for a node's lines."""
+        own = facts.get(self.file, {})
+        return [own[line] for line in range(self.line(node), self.end_line(node) + 1) if line in own]
+
+    def fresh(self, name: str) -> str:
+        """`name`, or with a number, so that it is no variable or attribute of this file."""
+        names = (name if number == 1 else f"{name}_{number}" for number in itertools.count(1))
+        return next(
+            each
+            for each in names
+            if not any(own.get(each) for own in (self.reads, self.writes, self.attributes))
+        )
+
+    def spell(self, qualified: str, at: cst.CSTNode) -> tuple[str, tuple[str, ...]]:
+        """How to write a name such as `torch.no_grad` at a node, and the imports that this needs."""
+        parts = qualified.split(".")
+        for end in range(len(parts), 0, -1):
+            for name in self.writes:
+                if self.imported(self.writes[name][0]) and self._means(name, at) == {".".join(parts[:end])}:
+                    return ".".join([name, *parts[end:]]), ()
+        if self.bindings(parts[0], at):
+            raise Unsafe(f"`{parts[0]}` already means something else here.")
+        return qualified, (f"import {parts[0]}",)
+
+    def _means(self, name: str, at: cst.CSTNode) -> set[str]:
+        """An import further down has not run yet where the node is in the same scope."""
+        bindings = self.bindings(name, at)
+        if all(self.scope(each) is self.scope(at) and self.line(each) > self.line(at) for each in bindings):
+            return set()
+        return {self.imported(each) for each in bindings}
 
     def all(self, kind: type[Node]) -> list[Node]:
         return [node for node in self._nodes.get(kind, ()) if isinstance(node, kind)]
@@ -287,6 +336,14 @@ class Source:
         deleted = written and isinstance(statement, cst.Del)
         if not written or deleted or isinstance(outer, cst.AugAssign):
             self.reads[name.value].append(name)
+
+
+@lru_cache(maxsize=32)
+def _parsed(data: bytes) -> cst.Module | None:
+    try:
+        return cst.parse_module(data)
+    except (cst.ParserSyntaxError, cst.CSTValidationError, SyntaxError, ValueError, RecursionError):
+        return None
 
 
 class _Swap(cst.CSTTransformer):

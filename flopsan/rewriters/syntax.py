@@ -14,6 +14,10 @@ _UNPARENTHESIZED = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.Intege
 _ONE_TERM = re.compile(r"[\w.]+")
 
 
+class Unsafe(Exception):
+    """A precondition does not hold. The message is the reason that the user reads."""
+
+
 def walk(node: cst.CSTNode) -> Iterator[cst.CSTNode]:
     """The node and all below it, in source order."""
     stack = [node]

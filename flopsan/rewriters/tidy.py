@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Collection, Iterator
+import sys
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
 
 import libcst as cst
 
-from flopsan.rewriters.edits import Edit, apply_edits
+from flopsan.rewriters.edits import Edit, apply_edits, parse_block
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import dotted, string, walk
+from flopsan.rewriters.syntax import string
 
 
-def tidy(before: Source, edited: cst.Module, imports: Collection[str]) -> cst.Module:
+def tidy(
+    before: Source, edited: cst.Module, imports: Collection[str], definitions: Sequence[str] = ()
+) -> cst.Module:
     for code in sorted(imports):
-        edited = _add_import(edited, code)
+        edited = add_import(edited, code)
+    for code in reversed(definitions):
+        edited = add_definition(edited, code)
     was_used = {key for key, binding in _removable(before) if before.references(binding)}
     while True:
         # Parsed anew because edits may put one node in two places, and the index needs a tree.
@@ -73,19 +80,63 @@ def _removals(source: Source, dead: Collection[cst.Name]) -> Iterator[Edit]:
             yield Edit(0, 0, "", statements={statement: ()}, stale_comments=stale)
 
 
-def _add_import(module: cst.Module, code: str) -> cst.Module:
-    """Put it after the last `import torch...` of the opening imports, or else where they end."""
+def add_import(module: cst.Module, code: str) -> cst.Module:
+    """Put it among the opening imports of its own kind: the standard library's, or else torch's."""
+    package = code.split()[1].partition(".")[0]
     position, rank = 0, 0
     for index, line in enumerate(module.body):
         first = line.body[0] if isinstance(line, cst.SimpleStatementLine) else None
         if isinstance(first, cst.Import | cst.ImportFrom):
-            torch = any(dotted(node) == "torch" for node in walk(first))
-            fit = 1 + torch + (torch and isinstance(first, cst.Import))
+            own = module.code_for_node(first).split()[1].partition(".")[0]
+            if package in sys.stdlib_module_names:
+                fit = 2 * (own in sys.stdlib_module_names and (own < package or own == "__future__"))
+                fit -= isinstance(first, cst.ImportFrom) and own != "__future__" and code.startswith("import")
+                if fit > 1:
+                    position = index + 1
+                elif own not in sys.stdlib_module_names:
+                    break
+                continue
+            fit = 1 + (own == "torch") * (1 + (isinstance(first, cst.Import) or code.startswith("from")))
             if fit >= rank:
                 position, rank = index + 1, fit
         elif index == 0 and isinstance(first, cst.Expr) and isinstance(first.value, cst.BaseString):
             position = 1
-        elif rank > 1 or isinstance(line, cst.FunctionDef | cst.ClassDef):
+        elif (
+            rank > 1 or isinstance(line, cst.FunctionDef | cst.ClassDef) or package in sys.stdlib_module_names
+        ):
             break
-    new = cst.parse_statement(code, module.config_for_parsing)
-    return module.with_changes(body=[*module.body[:position], new, *module.body[position:]])
+    new, rest = cst.parse_statement(code, module.config_for_parsing), list(module.body[position:])
+    if rest and _is_import(rest[0]) and not (position and _is_import(module.body[position - 1])):
+        new, rest[0] = (
+            new.with_changes(leading_lines=rest[0].leading_lines),
+            rest[0].with_changes(leading_lines=()),
+        )
+    return module.with_changes(body=[*module.body[:position], new, *rest])
+
+
+def _is_import(line: cst.CSTNode) -> bool:
+    return isinstance(line, cst.SimpleStatementLine) and isinstance(line.body[0], cst.Import | cst.ImportFrom)
+
+
+def add_definition(module: cst.Module, code: str) -> cst.Module:
+    """Put it after the last of the imports that come before any definition or loop."""
+    lines, position = parse_block(code, module), 0
+    if "".join(map(module.code_for_node, lines)) in module.code:
+        return module
+    for index, line in enumerate(module.body):
+        if isinstance(line, cst.FunctionDef | cst.ClassDef | cst.For | cst.While):
+            break
+        if _is_import(line) or (index == 0 and module.get_docstring() is not None):
+            position = index + 1
+    rest = list(module.body[position:])
+    if position:
+        lines[0] = _spaced(lines[0], 2 if isinstance(lines[0], cst.BaseCompoundStatement) else 1)
+    if rest:
+        rest[0] = _spaced(rest[0], 2 if isinstance(lines[-1], cst.BaseCompoundStatement) else 1)
+    return module.with_changes(body=[*module.body[:position], *lines, *rest])
+
+
+def _spaced(line: Any, blanks: int) -> Any:
+    there = sum(1 for _ in itertools.takewhile(lambda each: not each.comment, line.leading_lines))
+    added = [cst.EmptyLine(indent=False) for _ in range(blanks - there)]
+    return line.with_changes(leading_lines=[*added, *line.leading_lines])

@@ -78,6 +78,6 @@ def _finding(
         cost_ns=None,
         share=None,
         message=suspicion.message,
-        rewrite=rule.rewrite,
+        rewrite=rule.rewrite if suspicion.fixable else None,
         source=source,
     )

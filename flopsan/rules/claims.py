@@ -100,7 +100,7 @@ class Claims:
                 suspect.message,
                 [Place(each.file, each.line, each.line) for each in suspect.related],
                 shares=shares[own] * rule.saved_share,
-                rewrite=rule.rewrite,
+                rewrite=suspect.rewrite,
                 confidence="medium" if suspect.confidence == "low" else suspect.confidence,
             )
 

@@ -24,6 +24,7 @@ class Suspicion:
     confidence: str = "medium"  # `low` is shown only on request, or when a run confirms it
     last: ast.AST | None = None  # where the finding ends, if that is a later statement
     related: Sequence[ast.AST] = ()
+    fixable: bool = True  # False where the rule's rewrite cannot apply, which spares a slow libcst pass
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import pytest
 
 from flopsan.agent.analysis import Analysis
 from flopsan.agent.bench import Usage
-from flopsan.agent.candidates import confirm_rewrite
+from flopsan.agent.candidates import Tree, confirm_rewrite
 from flopsan.agent.gate import Verdict
 from flopsan.agent.optimize import optimize_job
 from flopsan.agent.sameness import Parity
@@ -16,6 +16,7 @@ from flopsan.agent.speedup import Speedup
 from flopsan.agent.timing import Timing
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.catalogue import REWRITES
+from flopsan.rewriters.seen import Seen
 from flopsan.rules.finding import Finding
 from flopsan.runtime import store
 
@@ -121,8 +122,9 @@ def test_a_file_edited_meanwhile_is_not_overwritten(project, analysis):
 
 def test_a_finding_offers_a_rewrite_only_if_that_would_apply(project, analysis):
     assert (
-        confirm_rewrite(finding("fused-optimizer", 5), project.folder, REWRITES).rewrite == "fused-optimizer"
+        confirm_rewrite(finding("fused-optimizer", 5), Tree(project.folder), REWRITES, Seen()).rewrite
+        == "fused-optimizer"
     )
-    declined = confirm_rewrite(finding("fused-optimizer", 4), project.folder, REWRITES)
+    declined = confirm_rewrite(finding("fused-optimizer", 4), Tree(project.folder), REWRITES, Seen())
     assert declined.rewrite is None
     assert "No automatic rewrite" in declined.message

@@ -8,10 +8,9 @@ import libcst as cst
 
 from flopsan.rewriters.attention.chain import Chain, Held, Link, Scores
 from flopsan.rewriters.attention.products import Operand
-from flopsan.rewriters.edits import Unsafe
 from flopsan.rewriters.flow import change_between, readers
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Statement, dotted, term, walk
+from flopsan.rewriters.syntax import Statement, Unsafe, dotted, term, walk
 
 
 class Draft:

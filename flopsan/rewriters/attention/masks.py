@@ -11,8 +11,7 @@ import libcst as cst
 from flopsan.rewriters.attention.chain import Bias, Fill, Link, Scale
 from flopsan.rewriters.attention.constants import constant, may_be_number, triangle
 from flopsan.rewriters.attention.draft import Draft
-from flopsan.rewriters.edits import Unsafe
-from flopsan.rewriters.syntax import integer, term
+from flopsan.rewriters.syntax import Unsafe, integer, term
 from flopsan.rewriters.tensors import operation, shape
 
 # The mildest fill in common use. Its weight is exactly zero unless the scores are in the thousands too.

@@ -30,11 +30,11 @@ from flopsan.rewriters.attention.draft import Draft
 from flopsan.rewriters.attention.layout import restore_layout
 from flopsan.rewriters.attention.masks import write_masks
 from flopsan.rewriters.attention.products import ScoreProduct
-from flopsan.rewriters.edits import Edit, Refusal, Unsafe
+from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.flow import preceding
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Statement, dotted, normal, number, statements, string, term, walk
+from flopsan.rewriters.syntax import Statement, Unsafe, dotted, normal, number, statements, string, term, walk
 from flopsan.rewriters.tensors import shape
 
 _FAST_ATTENTION = re.compile(r"scaled_dot_product_attention|flash_attn|memory_efficient_attention")
@@ -302,7 +302,7 @@ def _statement(draft: Draft, function: str, arguments: Sequence[str], suffix: st
     return code
 
 
-SDPA = Rewrite(
+REWRITE = Rewrite(
     name="sdpa",
     rule="manual-attention",
     level="rounding",

@@ -155,7 +155,7 @@ def _comments_on(source: Source, statement: cst.Expr | cst.FunctionDef) -> list[
     return found
 
 
-DROP_COLLECTOR = Rewrite(
+REWRITE = Rewrite(
     name="drop-collector",
     rule="collector-in-loop",
     level="exact",

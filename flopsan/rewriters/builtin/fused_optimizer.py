@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import libcst as cst
 
-from flopsan.rewriters.edits import Edit, Refusal, Unsafe
+from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.options import Holder, Options, entries, options_of, with_argument, with_options
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import argument, dotted, last_name, number, string, walk
+from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name, number, string, walk
 
 _OPTIMIZER = re.compile(r"torch\.optim\.(?:(?:adam|adamw|sgd|adagrad)\.)?(Adam|AdamW|SGD|Adagrad)")
 _SWITCHES = ("fused", "foreach", "differentiable")
@@ -209,7 +209,7 @@ def _fuse(site: _Site) -> dict[cst.CSTNode, cst.CSTNode]:
     return {holders[0]: with_options(holders[0], ("fused", "foreach"), "fused", "True")}
 
 
-FUSED_OPTIMIZER = Rewrite(
+REWRITE = Rewrite(
     name="fused-optimizer",
     rule="unfused-optimizer",
     level="rounding",

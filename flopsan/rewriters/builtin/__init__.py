@@ -1,0 +1,1 @@
+"""One file for each rewrite. Its docstring states its preconditions."""
