@@ -111,7 +111,7 @@ def first_difference(expected: Sketches, actual: Sketches, limits: Limits) -> Di
 
 
 def _excess(error: float, limit: float) -> str:
-    return f"relative error {error:.1e}, over the limit of {limit:.0e}"
+    return f"relative error {error:.1e}, over the limit of " + f"{limit:.1e}".replace(".0e", "e")
 
 
 def errors(expected: Sketches, actual: Sketches, limits: Limits) -> Iterator[Error]:

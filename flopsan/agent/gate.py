@@ -9,7 +9,9 @@ from typing import Any
 
 from flopsan import units
 from flopsan.agent.bench import Bench
+from flopsan.agent.contract import Contract
 from flopsan.agent.originals import Originals
+from flopsan.agent.project_tests import ProjectTests
 from flopsan.agent.record import FREE_STEPS
 from flopsan.agent.sameness import FORCED_STEPS, Parity, ParityCheck, check_all
 from flopsan.agent.speedup import Speedup
@@ -27,13 +29,6 @@ MEMORY_SLACK_BYTES = 128 << 20
 STARTUP_GROWTH = 1.3
 STARTUP_SLACK_NS = 1_000_000_000
 SKETCHING_SLOWDOWN = 3
-
-
-@dataclass(frozen=True)
-class Budget:
-    host_bytes: int | None = None
-    device_bytes: int | None = None
-    job_steps: int | None = None  # the real job's length, where its loops do not tell
 
 
 @dataclass(frozen=True)
@@ -79,21 +74,35 @@ def _edits(proposals: Sequence[Proposal]) -> Edits:
     return {proposal.file: proposal.after for proposal in proposals}
 
 
+def _with(parity: Parity, difference: str | None, notes: tuple[str, ...]) -> Parity:
+    return replace(parity, ok=not difference, first_difference=difference, notes=parity.notes + notes)
+
+
+def out_of_scope(contract: Contract, proposals: Sequence[Proposal]) -> Verdict | None:
+    for each in proposals:
+        if each.after != each.before and not contract.allows(each.file):
+            allowed = ", ".join(contract.files) or "none"
+            return Verdict("out-of-scope", f"{each.file} is not among the contract's files ({allowed})")
+    return None
+
+
 class Gate:
     def __init__(
         self,
         bench: Bench,
         variants: Sequence[Job] = (),
         files: Collection[str] = (),
-        budget: Budget | None = None,
+        contract: Contract | None = None,
         kept: Originals | None = None,
     ) -> None:
-        """`files` are those that its candidates will edit."""
+        """`files` are those that its candidates may edit."""
         others = (
             replace(bench, job=each, survey=None, name=f"variant-{at}") for at, each in enumerate(variants, 1)
         )
-        self._benches, self._budget = [bench, *others], budget or Budget()
-        self._checks = [ParityCheck(each, files, kept) for each in self._benches]
+        self._benches, self._contract = [bench, *others], contract or Contract()
+        self._checks = [ParityCheck(each, files, kept, self._contract.tolerances) for each in self._benches]
+        self._tests = ProjectTests(bench, self._contract.tests)
+        self.last_parity: Parity | None = None  # of the latest `check`, if it passed
 
     def forecast(self) -> str:
         """What one verdict takes, if the edit is sound."""
@@ -108,16 +117,34 @@ class Gate:
 
     def judge(self, kept: Sequence[Proposal], edited: Sequence[Proposal], name: str, level: str) -> Verdict:
         """Parity is against the original, so that errors cannot add up. Speed is against what is `kept`."""
-        for check in self._checks:
-            check.prepare(level)  # a failure here is the job's own, and no verdict on the edit
+        if refusal := self.check(edited, name, level):
+            return refusal
         try:
-            parity = check_all(self._checks, edited, f"Checking {name}", level)
-            if not parity.ok:
-                reason = parity.first_difference or parity.unverified or ""
-                return Verdict("unverified" if parity.unverified else "parity-failed", reason, parity)
-            return self.time(kept, edited, name, parity)
+            return self.time(kept, edited, name, self.last_parity)
         except JobError as error:
             return Verdict("job-failed", str(error))
+
+    def check(self, edited: Sequence[Proposal], name: str, level: str) -> Verdict | None:
+        """All but speed and memory: scope, parity, repeatability and tests. None if the edit passes."""
+        self.last_parity = None
+        if refusal := out_of_scope(self._contract, edited):
+            return refusal
+        for check in self._checks:
+            check.prepare(level, edited)  # a failure here is the job's own, and no verdict on the edit
+        try:
+            parity = check_all(self._checks, edited, f"Checking {name}", level)
+            if parity.ok and self._contract.repeatable:
+                again = self._checks[0].repeats(edited, f"Checking {name}", level)
+                parity = _with(parity, again.first_difference, again.notes)
+        except JobError as error:
+            return Verdict("job-failed", str(error))
+        if parity.ok:
+            parity = _with(parity, self._tests.first_broken(edited, f"Testing {name}"), self._tests.notes)
+        if not parity.ok:
+            reason = parity.first_difference or parity.unverified or ""
+            return Verdict("unverified" if parity.unverified else "parity-failed", reason, parity)
+        self.last_parity = parity
+        return None
 
     def time(
         self, before: Sequence[Proposal], after: Sequence[Proposal], name: str, parity: Parity | None = None
@@ -126,7 +153,7 @@ class Gate:
         verdicts, parity = [], parity or Parity(True)
         for number, bench in enumerate(self._benches):
             timing = measure(bench, _edits(before), _edits(after), f"Timing {name}")
-            outcome, reason = self._outcome(timing, self._budget.job_steps or parity.planned_steps)
+            outcome, reason = self._outcome(timing, self._contract.job_steps or parity.planned_steps)
             verdicts.append(Verdict(outcome, self._under(number) + reason, parity, timing))
             if outcome not in (("faster", "no-change") if number else ("faster",)):
                 return verdicts[-1]
@@ -138,7 +165,7 @@ class Gate:
     def _outcome(self, timing: Timing, job_steps: int | None) -> tuple[str, str]:
         for place in ("host", "device"):
             before, after, most = (
-                getattr(each, f"{place}_bytes") for each in (timing.before, timing.after, self._budget)
+                getattr(each, f"{place}_bytes") for each in (timing.before, timing.after, self._contract)
             )
             if most is not None and after > most:
                 return (

@@ -40,6 +40,14 @@ OF_THE_OPTIMIZER = ("update", "weight", "drift")
 OVER_NOISE = 4.0
 MOST_WIDENING = 30.0
 WIDEST = 0.5
+# The kinds of tensor that each of the contract's tolerances rules.
+RULED_BY = {
+    **dict.fromkeys(("input", "output", "loss"), "outputs"),
+    "gradient": "gradients",
+    **dict.fromkeys(("update", "drift"), "updates"),
+    **dict.fromkeys(("state", "saved", "weight"), "state"),
+}
+TIGHTEST = 1e-12  # stands in for a tolerance of 0, since errors are divided by their limit
 
 
 @dataclass(frozen=True)
@@ -48,11 +56,14 @@ class Limits:
     narrow: bool = False  # the original computes in 16 bits or TF32
     narrowed: bool = False  # only the edit does
     noise: Mapping[str, float] = field(default_factory=dict)  # by kind
+    tolerances: Mapping[str, float] = field(default_factory=dict)  # the contract's, which nothing widens
 
     def level_allows(self, level: str) -> bool:
         return LEVELS.index(self.level) >= LEVELS.index(level)
 
     def of(self, kind: str, dtype: str) -> Limit:
+        if (given := self.tolerances.get(RULED_BY.get(kind, ""))) is not None:
+            return Limit(max(given, TIGHTEST), max(given, TIGHTEST))
         is_narrow = dtype in NARROW_DTYPES if kind in OF_THE_OPTIMIZER else self.narrow or self.narrowed
         usual = (NARROWED if self.narrowed else NARROW)[kind] if is_narrow else FLOAT32[kind]
         limit = EXACT if self.level == "exact" else usual
@@ -66,4 +77,5 @@ class Limits:
 
     @property
     def free_loss(self) -> float:
-        return NARROW["loss"].every_step if self.narrow or self.narrowed else 1e-3
+        usual = NARROW["loss"].every_step if self.narrow or self.narrowed else 1e-3
+        return max(usual, self.tolerances.get("outputs", 0.0))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from flopsan.agent.limits import Limits
 from flopsan.agent.originals import Originals
 from flopsan.agent.outcomes import other_differences
 from flopsan.agent.record import Record, record
+from flopsan.agent.repeatability import first_unequal, seeds_itself
 from flopsan.agent.unexecuted import never_ran
 from flopsan.errors import JobError
 from flopsan.rewriters.engine import Proposal
@@ -57,20 +58,51 @@ _Outcome = tuple[Parity, Record, Record]  # with the original's record and the e
 class ParityCheck:
     """Each record of the original is made once, when it is first needed, and serves every candidate."""
 
-    def __init__(self, bench: Bench, watch: Collection[str] = (), kept: Originals | None = None) -> None:
-        """`watch` are the files that candidates will edit."""
-        self._bench, self._watch = bench, set(watch)
+    def __init__(
+        self,
+        bench: Bench,
+        watch: Collection[str] = (),
+        kept: Originals | None = None,
+        tolerances: Mapping[str, float] | None = None,
+    ) -> None:
+        """`watch` are the files that candidates may edit. An edit is traced only in its own files."""
+        self._bench, self._watch, self._tolerances = bench, set(watch), tolerances or {}
+        self._latest: Record | None = None  # of the latest edit, in the usual mode
         self._originals: dict[tuple[_Mode, int], Record] = {}
         self._shorten, self._kept, self._is_recalled = True, kept, False
 
-    def prepare(self, level: str) -> None:
+    def prepare(self, level: str, proposals: Sequence[Proposal] = ()) -> None:
+        # A new file has no lines in the original, and nor has one that is not Python.
+        edited = {each.file for each in proposals if each.before and each.file.endswith(".py")}
+        if not self._watch.issuperset(edited):
+            self._watch.update(edited)
+            self._originals.clear()
         self._original(_Mode(replay=level == "behaviour"))
+
+    def planned_steps(self) -> int | None:
+        known = next(iter(self._originals.values()), None)
+        return (known or self._original(_Mode())).planned_steps
+
+    def repeats(self, proposals: Sequence[Proposal], doing: str, level: str) -> Parity:
+        """Whether the edit that has just been `run` gives the same bits again, if the original does."""
+        if seeds_itself(each.before for each in proposals) and not seeds_itself(
+            each.after for each in proposals
+        ):
+            return Parity(False, "the job no longer seeds itself, and the contract says `repeatable`")
+        assert self._latest
+        mode, edits = _Mode(replay=level == "behaviour"), {each.file: each.after for each in proposals}
+        expected = self._original(mode)
+        again = self._record(f"{doing} again", edits, mode, norms=expected.norms)
+        if not (unequal := first_unequal(self._latest, again)):
+            return Parity(True)
+        # Another seed rules from the last forced step on.
+        if own := first_unequal(expected, self._original(mode, seed=2), mode.steps - 1):
+            return Parity(True, notes=(f"The original is not repeatable ({own}), so the edit need not be.",))
+        return Parity(False, f"{unequal}: two runs of the edit differ, and the contract says `repeatable`")
 
     def run(self, proposals: Sequence[Proposal], doing: str, level: str, longer: bool = False) -> _Outcome:
         """A `longer` run is for a changed line that runs only now and then."""
-        if not self._watch.issuperset(each.file for each in proposals):
-            self._watch.update(each.file for each in proposals)
-            self._originals.clear()
+        self.prepare(level, proposals)
         bench, edits = self._bench, {each.file: each.after for each in proposals}
         most = max(FORCED_STEPS + 1, bench.last_step + 2, min(MOST_STEPS, LONGER_NS // bench.step_ns))
         mode = _Mode(most if longer else FORCED_STEPS, replay=level == "behaviour")
@@ -78,7 +110,8 @@ class ParityCheck:
         if not any(tag.startswith(("output", "loss")) for step in expected.ranks[0].steps for tag in step):
             reason = "the job calls no module and no backward, so there is nothing to compare"
             return Parity(False, unverified=reason), expected, expected
-        actual = self._record(doing, edits, mode, norms=expected.norms)
+        actual = self._record(doing, edits, mode, norms=expected.norms, watch=sorted(edits))
+        self._latest = self._latest if longer else actual
         parity = self._compare(mode, expected, actual, level, edits, doing)
         if parity.unverified and self._is_recalled and self._kept:  # it may be stale, and the job not noisy
             self._kept.clear()
@@ -103,7 +136,7 @@ class ParityCheck:
         self, mode: _Mode, expected: Record, actual: Record, level: str, edits: Edits, doing: str
     ) -> Parity:
         narrow = expected.ranks[0].is_narrow
-        limits = Limits(level, narrow)
+        limits = Limits(level, narrow, tolerances=self._tolerances)
         limits = replace(
             limits, narrowed=limits.level_allows("precision") and not narrow and actual.ranks[0].is_narrow
         )
@@ -143,9 +176,10 @@ class ParityCheck:
             doing, plan = "Recording the original", dict[str, Any](seed=seed)
             if seed > 1:
                 doing, plan["norms"] = f"{doing} again", self._original(mode).norms
-            elif mode.replay and not mode.dropout_off:
-                self._batches(mode).mkdir(parents=True, exist_ok=True)
-                plan["records"] = True
+            elif not mode.dropout_off:
+                plan["watch"], plan["records"] = sorted(self._watch), mode.replay
+                if mode.replay:
+                    self._batches(mode).mkdir(parents=True, exist_ok=True)
             try:
                 found = self._record(doing, {}, mode, **plan)
             except JobError:
@@ -163,7 +197,7 @@ class ParityCheck:
 
     def _record(self, doing: str, edits: Edits, mode: _Mode, records: bool = False, **plan: Any) -> Record:
         replay = {"folder": str(self._batches(mode)), "records": records}
-        plan = {"seed": 1, **plan, "watch": sorted(self._watch), "dropout_off": mode.dropout_off}
+        plan = {"seed": 1, **plan, "dropout_off": mode.dropout_off}
         plan.update(shorten=self._shorten and mode.steps == FORCED_STEPS, replay=mode.replay and replay)
         return record(self._bench, doing, edits, mode.steps, **plan)
 

@@ -12,6 +12,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from flopsan.agent.contract import ALL_FILES, Explain, Goal, contract_of
 from flopsan.errors import FlopsanError, nearest
 from flopsan.rules.rule import CONFIDENCES
 from flopsan.runtime.toml_file import as_text, convert, parse_toml, read_text
@@ -21,8 +22,18 @@ ALL = "ALL"
 NEWEST_TORCH = (2, 13)  # where none is installed
 
 
+Tolerance = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+
+
+class Tolerances(msgspec.Struct, forbid_unknown_fields=True, frozen=True):
+    outputs: Tolerance | None = None
+    gradients: Tolerance | None = None
+    updates: Tolerance | None = None
+    state: Tolerance | None = None
+
+
 class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
-    """docs/check.md and docs/gate.md describe the keys."""
+    """docs/check.md and docs/contract.md describe the keys."""
 
     select: list[str] = msgspec.field(default_factory=lambda: [ALL])
     extend_select: list[str] = []
@@ -42,6 +53,13 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     host_memory: str | None = None
     device_memory: str | None = None
     job_steps: Annotated[int, msgspec.Meta(gt=0)] | None = None
+    goal: Goal = "step"
+    explain: Explain = "normal"
+    files: list[str] = msgspec.field(default_factory=lambda: list(ALL_FILES))
+    tolerances: Tolerances = Tolerances()
+    time_budget: str | None = None
+    repeatable: bool = False
+    tests: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -148,13 +166,22 @@ def settings_in(folder: Path, files: Mapping[str, bytes]) -> Settings:
 def _parsed(folder: Path, texts: Mapping[str, str]) -> Found | None:
     own, shared = (folder / name for name in SETTINGS_FILES)
     if own.name in texts:
-        return Found(convert(parse_toml(texts[own.name], own), Settings, str(own)), own)
+        return Found(settings_of(parse_toml(texts[own.name], own), str(own)), own)
     # Another tool's broken pyproject.toml is not our business.
     if "tool.flopsan" in texts.get(shared.name, ""):
         tools = parse_toml(texts[shared.name], shared).get("tool")
         if isinstance(tools, dict) and "flopsan" in tools:
-            return Found(convert(tools["flopsan"], Settings, f"{shared}, [tool.flopsan]"), shared)
+            return Found(settings_of(tools["flopsan"], f"{shared}, [tool.flopsan]"), shared)
     return None
+
+
+def settings_of(document: object, where: str) -> Settings:
+    settings = convert(document, Settings, where)
+    try:
+        contract_of(settings)
+    except FlopsanError as error:
+        raise FlopsanError(f"{where}: {error}") from None
+    return settings
 
 
 def torch_version(given: str | None, root: Path) -> tuple[int, int]:

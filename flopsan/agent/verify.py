@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from flopsan.agent.bench import survey
-from flopsan.agent.gate import Budget, Gate, Verdict
+from flopsan.agent.contract import Contract, contract_of
+from flopsan.agent.gate import Gate, Verdict, out_of_scope
 from flopsan.agent.originals import Originals
 from flopsan.agent.settings import SETTINGS_FILES, Settings, settings_in
 from flopsan.errors import FlopsanError
@@ -20,14 +21,14 @@ from flopsan.runtime.job import Job
 from flopsan.runtime.launch import BATCHES, Progress
 from flopsan.runtime.schema import SCHEMA_VERSION
 
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
+budget_of = contract_of
 
 
 @dataclass(frozen=True)
 class Edit:
     base: revisions.Files  # where the original differs from the files on disk
     proposals: tuple[Proposal, ...]
-    contract: Settings  # the original's
+    contract: Contract  # the original's
     edits_contract: str | None
 
 
@@ -73,18 +74,18 @@ def find_edit(root: Path, revision: str | None, patch: Path | None) -> Edit:
     if not patch:  # a new module that the edit imports is part of it
         new = [file for file in revisions.untracked(root) if _is_newly_imported(file, proposals)]
         proposals += [Proposal(file, b"", revisions.on_disk(root, file), (), ()) for file in new]
-    contract = settings_in(root, before)
+    settings = settings_in(root, before)
     changed = [
         name
         for name in SETTINGS_FILES
-        if name in after and not _keeps(root, {**before, name: after[name]}, contract)
+        if name in after and not _keeps(root, {**before, name: after[name]}, settings)
     ]
-    return Edit(base, tuple(proposals), contract, changed[0] if changed else None)
+    return Edit(base, tuple(proposals), contract_of(settings), changed[0] if changed else None)
 
 
-def _keeps(root: Path, files: revisions.Files, contract: Settings) -> bool:
+def _keeps(root: Path, files: revisions.Files, settings: Settings) -> bool:
     try:
-        return settings_in(root, files) == contract
+        return settings_in(root, files) == settings
     except FlopsanError:
         return False
 
@@ -96,21 +97,6 @@ def _is_newly_imported(file: str, proposals: Sequence[Proposal]) -> bool:
     return any(imports.search(each.after) and not imports.search(each.before) for each in proposals)
 
 
-def budget_of(contract: Settings) -> Budget:
-    def size_bytes(text: str | None, key: str) -> int | None:
-        if text is None:
-            return None
-        if not (found := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?)b", text.strip().lower())):
-            raise FlopsanError(f'{key} = "{text}" is no size. Write it as "20 GB" or "512 MiB".')
-        return int(float(found[1]) * (1024 ** list(_UNITS).index(found[2]) if found[3] else _UNITS[found[2]]))
-
-    return Budget(
-        size_bytes(contract.host_memory, "host-memory"),
-        size_bytes(contract.device_memory, "device-memory"),
-        contract.job_steps,
-    )
-
-
 def verify_edit(
     job: Job,
     edit: Edit,
@@ -120,11 +106,13 @@ def verify_edit(
     skip: int,
     progress: Progress,
 ) -> Verification:
-    files, budget = tuple(each.file for each in edit.proposals), budget_of(edit.contract)
+    files = tuple(each.file for each in edit.proposals)
     variant_jobs = [job.with_arguments(each) for each in variants]
     if edit.edits_contract:
         reason = f"the edit changes the contract, {edit.edits_contract}. Commit that by itself first"
         return Verification(job.label, files, level, Verdict("out-of-scope", reason))
+    if refusal := out_of_scope(edit.contract, edit.proposals):
+        return Verification(job.label, files, level, refusal)
     if not files:
         return Verification(
             job.label, files, level, Verdict("no-change", "no tracked file differs from the original")
@@ -133,7 +121,7 @@ def verify_edit(
     try:
         bench = survey(job, run, edit.base, steps, skip, progress)
         kept = Originals(job, {**edit.base, **{each.file: each.before for each in edit.proposals}})
-        gate = Gate(bench, variant_jobs, files, budget, kept)
+        gate = Gate(bench, variant_jobs, files, edit.contract, kept)
         progress(f"{gate.forecast()}.")
         verdict = gate.judge([], edit.proposals, "the edit", level)
     finally:

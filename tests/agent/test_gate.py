@@ -7,6 +7,7 @@ import pytest
 
 from flopsan.agent import gate, sameness, timing
 from flopsan.agent.bench import Bench, Usage
+from flopsan.agent.contract import Contract
 from flopsan.agent.sameness import ParityCheck, check_all
 from flopsan.agent.speedup import Speedup
 from flopsan.agent.timing import Timing
@@ -214,13 +215,13 @@ def test_a_verdict_follows_the_interval_and_the_memory(
 @pytest.mark.parametrize(
     ("budget", "verdict"),
     [
-        (gate.Budget(), "faster"),
-        (gate.Budget(job_steps=100), "slower"),
-        (gate.Budget(job_steps=1000, host_bytes=10**9), "over-budget"),
+        (Contract(), "faster"),
+        (Contract(job_steps=100), "slower"),
+        (Contract(job_steps=1000, host_bytes=10**9), "over-budget"),
     ],
 )
 def test_an_edit_must_repay_its_start_up_and_keep_to_the_budget(project, monkeypatch, budget, verdict):
     before, after = Usage(10**8, 1, 5 * 10**9, 10**9, 0), Usage(5 * 10**7, 1, 35 * 10**9, 11 * 10**8, 0)
     monkeypatch.setattr(gate, "measure", lambda *_: Timing(Speedup(2, 1.9, 2.1), before, after))
-    result = gate.Gate(bench_for(project, JOB), budget=budget).time([], edit(), "")
+    result = gate.Gate(bench_for(project, JOB), contract=budget).time([], edit(), "")
     assert (result.name, result.timing.break_even_steps) == (verdict, 600)

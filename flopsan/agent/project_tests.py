@@ -1,0 +1,69 @@
+"""The contract's tests: commands that an edit must not break, run in a scratch folder as a job is."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from flopsan.agent.bench import Bench
+from flopsan.errors import JobError
+from flopsan.rewriters.engine import Proposal
+from flopsan.runtime.launch import POLL_S, Edits, Launch
+
+TEST_FILE = re.compile(r"(^|/)(tests?/|test_[^/]*\.py$|[^/]*_test\.py$|conftest\.py$)")
+
+
+class ProjectTests:
+    """The original is tested only when an edit fails, and once."""
+
+    def __init__(self, bench: Bench, commands: Sequence[str]) -> None:
+        self._bench, self._commands = bench, commands
+        self._original_failures: dict[str, str | None] = {}
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(
+            f"The test `{command}` fails on the original too, so it says nothing of the edit: it {failure}"
+            for command, failure in self._original_failures.items()
+            if failure
+        )
+
+    def first_broken(self, proposals: Sequence[Proposal], doing: str) -> str | None:
+        # An edit cannot pass a test by changing it.
+        edits = {
+            each.file: each.before if each.before and TEST_FILE.search(each.file) else each.after
+            for each in proposals
+        }
+        for command in self._commands:
+            if self._original_failures.get(command) or not (failure := self._failure(command, edits, doing)):
+                continue
+            if command not in self._original_failures:
+                own = self._failure(command, {}, "Testing the original")
+                self._original_failures[command] = own and own.partition("\n")[0].rstrip(":") + "."
+            if not self._original_failures[command]:
+                return f"the test `{command}` passes on the original, and on the edit it {failure}"
+        return None
+
+    def _failure(self, command: str, edits: Edits, doing: str) -> str | None:
+        bench = self._bench
+        job = replace(
+            bench.job,
+            argv=("sh", "-c", command),
+            label=command,
+            cwd=bench.job.root,
+            marker=None,
+            timeout_s=None,
+        )
+        bench.progress(f"{doing}: {command.rstrip('.')}")
+        bench.launches.append("test")
+        # A plan with no task redirects writes and switches trackers off, and does nothing else.
+        with Launch(job, bench.run, {}, {**bench.base, **edits}) as launch:
+            try:
+                while not launch.is_over(POLL_S):
+                    pass
+            except JobError as error:
+                if launch.status is None:
+                    return f"hung and was stopped. Its log is {launch.log}"
+                return str(error).removeprefix("The job ")
+        return None
