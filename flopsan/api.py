@@ -5,7 +5,6 @@ Each function imports what it needs: libcst, networkx and pandas together take l
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,11 +21,12 @@ if TYPE_CHECKING:
 
     from flopsan.agent.analysis import Analysis
     from flopsan.agent.check import Check
+    from flopsan.agent.init import Ask, Initialization
     from flopsan.agent.judging import Judge
-    from flopsan.agent.optimize import Optimization
+    from flopsan.agent.optimization import Optimization
     from flopsan.agent.packs import Catalogue
     from flopsan.agent.preview import Preview
-    from flopsan.agent.settings import Choice, Settings
+    from flopsan.agent.settings import Choice
     from flopsan.agent.verify import Verification
 
 __all__ = [
@@ -36,6 +36,8 @@ __all__ = [
     "check",
     "fix",
     "graph",
+    "init",
+    "log",
     "optimize",
     "query",
     "table",
@@ -146,7 +148,10 @@ def optimize(
     skip: int = 0,
     level: str | None = None,
     variants: Sequence[str] = (),
+    time_budget: str | None = None,
     apply: bool = False,
+    branch: str | None = None,
+    resume: bool = True,
     select: Sequence[str] = (),
     ignore: Sequence[str] = (),
     packs: Sequence[_Path] = (),
@@ -155,26 +160,48 @@ def optimize(
     **options: Any,
 ) -> Optimization:
     """Analyze a job, rewrite it, and keep what passes the gate. The options are those of `analyze`."""
-    from flopsan.agent.bench import bench_of
-    from flopsan.agent.gate import Gate
-    from flopsan.agent.job_analysis import analyze_job
-    from flopsan.agent.optimize import optimize_job
-    from flopsan.agent.verify import budget_of
-    from flopsan.rewriters.engine import LEVELS
+    from flopsan.agent.contract import contract_of, duration_s
+    from flopsan.agent.optimize import Request, optimize_job
 
     job = _job(script, args, steps, skip, **options)
-    contract = (choice := _choice(job.root, ())).at(choice.root).settings
-    level, variants, budget = _level(level, contract), [*contract.variants, *variants], budget_of(contract)
-    variant_jobs = [job.with_arguments(each) for each in variants]
-    judge = _judge(job.root, select, ignore, packs, True, options.get("cwd", "."))
-    analysis, recording = analyze_job(job, steps, skip, judge, progress)
-    files = {each.file for each in analysis.findings if each.rewrite and each.file}
-    gate = Gate(
-        bench_of(job, analysis.folder, recording, analysis.summary, progress), variant_jobs, files, budget
+    contract = contract_of((choice := _choice(job.root, ())).at(choice.root).settings)
+    contract = replace(
+        contract,
+        level=_level(level, contract.level),
+        variants=(*contract.variants, *variants),
+        time_budget_s=duration_s("--time-budget", time_budget) if time_budget else contract.time_budget_s,
     )
-    if files:
-        progress(f"{gate.forecast()}.")
-    return optimize_job(analysis, gate, judge.catalogue.rewrites, LEVELS[: LEVELS.index(level) + 1], apply)
+    judge = _judge(job.root, select, ignore, packs, True, options.get("cwd", "."))
+    return optimize_job(Request(job, contract, judge, steps, skip, progress), apply, branch, resume)
+
+
+def log(run: _Path | None = None, *, cwd: _Path = ".") -> dict[str, Any]:
+    """Every candidate of a run of `optimize`, by default the latest."""
+    from flopsan.agent.ledger import read_log
+
+    return read_log(None if run is None else os.fspath(run), Path(cwd))
+
+
+def init(
+    script: _Path | None = None,
+    args: Sequence[str] = (),
+    *,
+    settings: dict[str, Any] | None = None,
+    job_time: str | None = None,
+    run: bool = True,
+    ask: Ask | None = None,
+    steps: int | None = None,
+    skip: int = 0,
+    cwd: _Path = ".",
+    progress: _Progress = _silent,
+    **options: Any,
+) -> Initialization:
+    """Write the contract. `settings` has keys of flopsan.toml; the rest is inferred, or asked with `ask`."""
+    from flopsan.agent.init import init_contract, named_job
+
+    script, args = named_job(script, args, Path(cwd), ask)
+    job = _job(script, args, steps, skip, cwd=cwd, consent=run, **options)
+    return init_contract(job, settings or {}, job_time, run, ask, steps, skip, progress)
 
 
 def verify(
@@ -197,15 +224,15 @@ def verify(
     job = _job(script, args, steps, skip, cwd=cwd, **options)
     edit = find_edit(job.root, base, None if patch is None else Path(cwd) / patch)
     variants = [*edit.contract.variants, *variants]
-    return verify_edit(job, edit, variants, _level(level, edit.contract), steps, skip, progress)
+    return verify_edit(job, edit, variants, _level(level, edit.contract.level), steps, skip, progress)
 
 
-def _level(given: str | None, contract: Settings) -> str:
+def _level(given: str | None, otherwise: str) -> str:
     from flopsan.rewriters.engine import LEVELS
 
     if given not in (None, *LEVELS):
         raise FlopsanError(f"There is no level {given}. The levels are {', '.join(LEVELS)}.")
-    return given or contract.level
+    return given or otherwise
 
 
 def fix(
@@ -215,32 +242,32 @@ def fix(
     ignore: Sequence[str] = (),
     packs: Sequence[_Path] = (),
     trust_packs: bool = False,
+    finding: str | int | None = None,
+    level: str | None = None,
+    opt_in: str | None = None,
     apply: bool = False,
     cwd: _Path = ".",
 ) -> Preview:
-    """The rewrites for these files and folders. Runs nothing; writes only with `apply`."""
-    from flopsan.agent.check import check_files
-    from flopsan.agent.preview import preview, rules_selected
-    from flopsan.agent.project_files import ProjectFiles, root_of
-    from flopsan.agent.settings import Choice, torch_version
-    from flopsan.rewriters.patch import apply_proposals
+    """The rewrites for these files and folders. Runs nothing; writes only with `apply`.
+
+    `finding` is one of the last run's, by its number or id. `opt_in` names an environment variable to put the
+    changes behind; with "" each rewrite has its own.
+    """
+    from flopsan.agent.planner import Wanted
+    from flopsan.agent.preview import apply_preview, preview
+    from flopsan.agent.project_files import root_of
+    from flopsan.agent.settings import Choice
+    from flopsan.rewriters.patch import finish_applying
 
     places = _places(paths, cwd)
     catalogue = _catalogue(Choice(root := root_of(places, Path(cwd))), packs, trust_packs, cwd)
-    choice = Choice(root, rules_selected(select, catalogue), ignore=ignore)
-    choice.check_names(catalogue.origins, catalogue.warnings)
-    files, known = (finder := ProjectFiles(choice)).under(places), []
-    with contextlib.suppress(FlopsanError):  # there need be no run
-        known = store.read_document(store.find_run(None, root), "analysis")["findings"]
-    if any(each.at_findings for each in catalogue.rewrites.values()):
-        torch = torch_version(choice.at(root).settings.torch_version, root)
-        known += check_files(list(files), finder, choice, catalogue, torch, None, _silent).to_json()[
-            "findings"
-        ]
-    result = preview(files, list(catalogue.rewrites.values()), choice, known, catalogue.warnings)
+    wanted = Wanted(
+        select, ignore, None if finding is None else str(finding), level and _level(level, ""), opt_in
+    )
     if apply:
-        apply_proposals(root, [proposal for proposal in result.proposals if proposal.changes])
-    return replace(result, applied=apply and bool(result.changes))
+        finish_applying(root)
+    result = preview(root, places, catalogue, wanted)
+    return apply_preview(result) if apply else result
 
 
 def graph(run: _Path | None = None, *, cwd: _Path = ".") -> dict[str, Any]:
@@ -334,6 +361,7 @@ def _job(
     allow_write: Sequence[_Path] = (),
     unguarded: bool | Callable[[str], bool] = False,
     profiler: str | None = None,
+    consent: bool = True,
 ) -> Job:
     from flopsan.runtime.consent import require_consent
 
@@ -353,5 +381,6 @@ def _job(
         step_at=step_at,
         profiler=profiler or "torch",
     )
-    require_consent(job.root, unguarded)
+    if consent:
+        require_consent(job.root, unguarded)
     return job

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flopsan.analyzer.source import python_files
 from flopsan.errors import FlopsanError
-from flopsan.rewriters.engine import Change, Proposal, Rewrite, propose
+from flopsan.rewriters.engine import NO_SITE, Change, Proposal, Rewrite, propose
 from flopsan.rewriters.project import Project
 from flopsan.rewriters.seen import Seen
 from flopsan.rules.finding import Finding
@@ -88,7 +88,7 @@ def rewrites_for(finding: Finding, rewrites: Rewrites) -> list[Rewrite]:
 def why_declined(proposals: Iterable[Proposal]) -> str:
     """A line that merely is no site says less than the site that was refused."""
     reasons = (each.reason for proposal in proposals for each in proposal.declined)
-    return min(reasons, key=lambda text: text.startswith("This line"), default="It has no line here.")
+    return min(reasons, key=lambda text: text.startswith(NO_SITE), default="It has no line here.")
 
 
 def confirm_rewrite(finding: Finding, tree: Tree, rewrites: Rewrites, seen: Seen) -> Finding:

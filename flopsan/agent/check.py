@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flopsan.agent.baseline import DEFAULT_NAME, read_baseline, write_baseline
 from flopsan.agent.check_cache import Cache
@@ -23,6 +23,9 @@ from flopsan.rules.finding import Finding
 from flopsan.rules.rule import CONFIDENCES
 from flopsan.runtime.job import ROOT_MARKS
 from flopsan.runtime.schema import SCHEMA_VERSION
+
+if TYPE_CHECKING:
+    from flopsan.rewriters.engine import Change
 
 # Of a project's other files, the nearest are read for what they tell of those that are checked.
 MOST_CONTEXT_BYTES = 3_000_000
@@ -62,11 +65,15 @@ def check_files(
     torch: tuple[int, int],
     cache_root: Path | None,
     progress: Callable[[str], None],
+    confirm: bool = True,
 ) -> Check:
+    """Without `confirm`, a finding names its rule's rewrite whether or not that would apply."""
     root = choice.root
     files = sorted(Path(os.path.relpath(path, root)).as_posix() for path in paths)
     with contextlib.closing(Cache(cache_root)) as cache:
-        project = Project(root, catalogue, torch, cache, progress, confirm=partial(_confirmed, catalogue))
+        project = Project(root, catalogue, torch, cache, progress)
+        if confirm:
+            project.confirm = partial(_confirmed, catalogue)
         results = project.check(files, _neighbours(finder, root, files))
     wanted = [
         each for file, result in results.items() for each in result.findings if choice.wants(each.rule, file)
@@ -129,14 +136,18 @@ def _confirmed(catalogue: Catalogue, data: bytes, findings: list[Finding]) -> li
 
         changes = static_changes(offered, data, catalogue.rewrites)
     return [
-        each
-        if not each.rewrite
-        or any(
-            each.rewrite == one.rewrite and each.covers(one.file, one.line, one.end_line) for one in changes
-        )
-        else replace(each, rewrite=None)
+        replace(each, rewrite=next((one.rewrite for one in changes if _fixes(one, each)), None))
         for each in findings
     ]
+
+
+def _fixes(change: Change, finding: Finding) -> bool:
+    if not finding.rewrite or (change.rewrite != finding.rewrite and change.rule != finding.rule):
+        return False
+    is_related = any(
+        each.file == change.file and change.line <= each.line <= change.end_line for each in finding.related
+    )
+    return is_related or finding.covers(change.file, change.line, change.end_line)
 
 
 def against_baseline(

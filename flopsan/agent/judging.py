@@ -6,6 +6,7 @@ import contextlib
 import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from flopsan.agent.packs import Catalogue
 from flopsan.agent.settings import Choice, torch_version
@@ -28,12 +29,13 @@ class Judge:
         flags = (choice.select, choice.ignore, [*self.catalogue.origins], self.catalogue.warnings)
         return repr((flags, choice.at(choice.root).settings))
 
-    def diagnose(self, profile: Profile) -> Diagnosis:
-        suspects, warnings = self._suspects(profile)
+    def diagnose(self, profile: Profile, sources: Path | None = None) -> Diagnosis:
+        """`sources` holds the files as they ran, if the project does not."""
+        suspects, warnings = self._suspects(profile, sources or self.choice.root)
         diagnosis = diagnose(profile, self.catalogue.rules, suspects)
         return replace(diagnosis, warnings=(*self.catalogue.warnings, *warnings, *diagnosis.warnings))
 
-    def _suspects(self, profile: Profile) -> tuple[list[Finding], list[str]]:
+    def _suspects(self, profile: Profile, sources: Path) -> tuple[list[Finding], list[str]]:
         if not profile.sources:
             return [], []
         from flopsan.agent.check import warnings_of
@@ -46,7 +48,7 @@ class Judge:
                     hot_lines[place.file].update(range(place.line, place.end_line + 1))
         version = recording.machine.get("torch") or self.choice.at(root).settings.torch_version
         files = sorted(each for each in {*profile.sources, *recording.files} if each.endswith(".py"))
-        project = Project(root, self.catalogue, torch_version(version, root), hot_lines=hot_lines)
+        project = Project(sources, self.catalogue, torch_version(version, root), hot_lines=hot_lines)
         results = project.check(files, parallel=profile.live)
         # What only a GPU would suffer from is no concern of a job that never asks for one.
         wants_gpu = profile.on_gpu or any(
@@ -57,25 +59,25 @@ class Judge:
         read = {file: result for file, result in results.items() if not result.skipped}
         return suspects, list(warnings_of(read, self.choice))
 
-    def chosen(self, diagnosis: Diagnosis) -> Diagnosis:
+    def chosen(self, diagnosis: Diagnosis, sources: Path | None = None) -> Diagnosis:
         """Less what the flags, the settings and the source's comments leave out."""
         wants = self.choice.wants
+
+        def shown(each: Finding) -> bool:
+            return wants(each.rule, each.file) and not _hidden(each, sources or self.choice.root)
+
         return replace(
             diagnosis,
-            findings=tuple(
-                each for each in diagnosis.findings if wants(each.rule, each.file) and not self._hidden(each)
-            ),
+            findings=tuple(filter(shown, diagnosis.findings)),
+            minor=tuple(filter(shown, diagnosis.minor)),
             cleared=tuple(each for each in diagnosis.cleared if wants(each.rule)),
             judged=tuple(each for each in diagnosis.judged if wants(each.rule, each.file)),
         )
 
-    def _hidden(self, finding: Finding) -> bool:
-        if finding.file and finding.source:
-            with contextlib.suppress(OSError):
-                source = (
-                    (self.choice.root / finding.file)
-                    .read_text(encoding="latin-1")
-                    .removeprefix("\xef\xbb\xbf")
-                )
-                return Suppressions(source).hide(finding.rule, finding.line or 0, finding.end_line or 0)
-        return False
+
+def _hidden(finding: Finding, sources: Path) -> bool:
+    if finding.file and finding.source:
+        with contextlib.suppress(OSError):
+            source = (sources / finding.file).read_text(encoding="latin-1").removeprefix("\xef\xbb\xbf")
+            return Suppressions(source).hide(finding.rule, finding.line or 0, finding.end_line or 0)
+    return False

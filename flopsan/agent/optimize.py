@@ -1,149 +1,219 @@
-"""The optimize loop: try each finding's rewrite, costliest first, and keep what passes the gate."""
+"""`flopsan optimize`: starts or resumes a run of the loop, and hands over what it kept."""
 
 from __future__ import annotations
 
+import contextlib
+import os
 import shutil
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from flopsan.agent.analysis import Analysis
-from flopsan.agent.candidates import Rewrites, read_file
-from flopsan.agent.gate import Gate, Verdict
-from flopsan.agent.speedup import Speedup
+import flopsan
+from flopsan.agent.analysis import Analysis, read_analysis
+from flopsan.agent.bench import Bench, bench_of
+from flopsan.agent.candidates import Tree
+from flopsan.agent.contract import Contract
+from flopsan.agent.description import Context, commit_message
+from flopsan.agent.gate import Gate
+from flopsan.agent.job_analysis import analyze_edited, analyze_job
+from flopsan.agent.judging import Judge
+from flopsan.agent.ledger import Ledger, held, unfinished
+from flopsan.agent.loop import Loop
+from flopsan.agent.observations import digest, read_seen
+from flopsan.agent.optimization import Entries, Optimization, remaining, write_patches
+from flopsan.agent.patches import commit_trees
+from flopsan.agent.trials import EditedMeanwhile, JobTrials, differences, read_diagnosed
 from flopsan.errors import FlopsanError
-from flopsan.rewriters.engine import LEVELS, Proposal, Rewrite, propose
-from flopsan.rewriters.patch import apply_proposals, unified_diff
-from flopsan.rules.finding import Finding
-from flopsan.runtime import store
-from flopsan.runtime.launch import BATCHES
-from flopsan.runtime.schema import SCHEMA_VERSION
+from flopsan.rewriters.patch import apply_proposals, finish_applying
+from flopsan.runtime import revisions, store
+from flopsan.runtime.branch import check_branch, write_branch
+from flopsan.runtime.job import Job
+from flopsan.runtime.launch import BATCHES, Progress
 
-# After these verdicts one site may be to blame, so the sites of a rewrite are tried singly.
-WORTH_SPLITTING = ("parity-failed", "job-failed", "over-budget")
-
-
-@dataclass(frozen=True)
-class Candidate:
-    rewrite: str
-    level: str
-    findings: tuple[Finding, ...]
-    verdict: Verdict
-    kept: bool
-    patch: Path
-
-    def to_json(self, root: Path) -> dict[str, Any]:
-        return {
-            "rewrite": self.rewrite,
-            "rule": self.findings[0].rule,
-            "level": self.level,
-            "findings": [finding.id for finding in self.findings],
-            **self.verdict.to_json(),
-            "kept": self.kept,
-            "patch": self.patch.relative_to(root).as_posix(),
-        }
+# With no budget in the contract: this long, or for a slower job, as long as this many launches of 100 steps.
+BUDGET_S = 540.0
+BUDGET_LAUNCHES = 30
+OF_A_BENCH = (
+    "signal",
+    "first_step",
+    "last_step",
+    "step_ns",
+    "period_steps",
+    "spiky",
+    "ranks",
+    "fits_twice",
+    "startup_ns",
+)
+UNCOMMITTED = "Add the uncommitted edits that the next commits were measured on"
 
 
 @dataclass(frozen=True)
-class Optimization:
-    analysis: Analysis
-    candidates: tuple[Candidate, ...]
-    speedup: Speedup | None  # of all that was kept, measured afresh
-    patch: Path | None
-    applied: bool
+class Request:
+    job: Job
+    contract: Contract  # with the flags over it
+    judge: Judge
+    steps: int | None
+    skip: int
+    progress: Progress
 
-    def to_json(self) -> dict[str, Any]:
-        """What `--format json` prints."""
-        root = self.analysis.root
-        return {
-            "schema_version": SCHEMA_VERSION,
-            "run": self.analysis.folder.name,
-            **_speedup_json(self.speedup or Speedup(1.0, 1.0, 1.0)),
-            "patch": self.patch and self.patch.relative_to(root).as_posix(),
-            "applied": self.applied,
-            "candidates": [candidate.to_json(root) for candidate in self.candidates],
-            "warnings": list(self.analysis.warnings),
-        }
+    def identity(self) -> str:
+        """A larger budget, or another depth of explanation, is still the same run."""
+        contract = replace(self.contract, time_budget_s=None, explain="")
+        job = (self.job.argv, self.job.cwd, self.job.marker, self.job.allow_write)
+        own = (flopsan.__version__, job, contract, self.judge.identity(), self.steps, self.skip)
+        return digest(ascii(own).encode())[:24]
 
 
-def _speedup_json(speedup: Speedup | None) -> dict[str, Any]:
-    return {"speedup": speedup and speedup.ratio, "interval": speedup and [speedup.low, speedup.high]}
-
-
-def optimize_job(
-    analysis: Analysis, gate: Gate, rewrites: Rewrites, levels: Collection[str], apply: bool
-) -> Optimization:
-    fixable = [finding for finding in analysis.findings if finding.rewrite and finding.file]
-    sources = {finding.file or "": read_file(analysis.root, finding.file or "") for finding in fixable}
-    names = dict.fromkeys(finding.rewrite or "" for finding in fixable)
-    queue = [(name, tuple(each for each in fixable if each.rewrite == name)) for name in names]
-    kept: list[Finding] = []
-    candidates: list[Candidate] = []
-    while queue:
-        name, findings = queue.pop(0)
-        patch = _write_patch(
-            analysis.folder / f"{len(candidates) + 1}-{name}.patch",
-            proposals_for(findings, sources, rewrites),
-        )
-        if (level := rewrites[name].level) in levels:
-            verdict = gate.judge(
-                proposals_for(kept, sources, rewrites),
-                proposals_for([*kept, *findings], sources, rewrites),
-                name,
-                _widest([*kept, *findings], rewrites),
-            )
-        else:
-            verdict = Verdict("out-of-scope", f"pass --level {level} to allow it")
-        candidates.append(Candidate(name, level, findings, verdict, verdict.name == "faster", patch))
-        if verdict.name == "faster":
-            kept += findings
-        elif verdict.name in WORTH_SPLITTING and len(findings) > 1:
-            queue[:0] = [(name, (finding,)) for finding in findings]
-
-    shutil.rmtree(analysis.folder / BATCHES, ignore_errors=True)
-    proposals = proposals_for(kept, sources, rewrites)
-    # The figures that chose the candidates are the lucky ones, so the one reported is a new one.
-    final = gate.time([], proposals, "the result") if kept else None
-    if final is None or final.name != "faster":
-        result = Optimization(
-            analysis, tuple(_dropped(each, final) for each in candidates), None, None, False
-        )
-    else:
-        patch = _write_patch(analysis.folder / "all.patch", proposals)
-        result = Optimization(analysis, tuple(candidates), final.speedup, patch, False)
-    store.write_document(analysis.folder, "optimization", result.to_json())
-    if apply and result.patch:
+def optimize_job(request: Request, apply: bool, branch: str | None, resume: bool) -> Optimization:
+    """An empty `branch` is named after the run."""
+    job = request.job
+    variants = [job.with_arguments(each) for each in request.contract.variants]
+    if branch is not None:
+        check_branch(job.root, branch or "flopsan/run")
+    finish_applying(job.root)
+    with _run_of(request, resume) as (analysis, ledger, resumed):
+        loop = _loop(request, analysis.folder, ledger, variants)
         try:
-            apply_proposals(analysis.root, proposals)
+            loop.run()
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(
+                "Interrupted. Your files are unchanged, and the same command resumes."
+            ) from None
+        finally:
+            shutil.rmtree(analysis.folder / BATCHES, ignore_errors=True)
+        result = replace(_result(request, analysis, loop, ledger), resumed=resumed)
+        try:
+            if result.patch and branch is not None:
+                result = _with_branch(result, loop, branch or f"flopsan/{analysis.folder.name}")
+            if result.patch and apply:
+                apply_proposals(job.root, differences(loop.original.tree, loop.tree))
+                result = replace(result, applied=True, remaining=remaining(loop, applied=True))
         except FlopsanError as error:
             raise FlopsanError(f"{error} The result is kept in {result.patch}.") from None
-        result = replace(result, applied=True)
-        store.write_document(analysis.folder, "optimization", result.to_json())
+        finally:
+            store.write_document(analysis.folder, "optimization", result.to_json())
+        ledger.finished = True
+        ledger.write(analysis.folder)
     return result
 
 
-def proposals_for(
-    findings: Sequence[Finding], sources: dict[str, bytes], rewrites: Rewrites
-) -> list[Proposal]:
-    requests: dict[str, dict[Rewrite, set[int]]] = {}
-    for finding in findings:
-        if finding.rewrite and finding.file and finding.line and finding.end_line:
-            lines = requests.setdefault(finding.file, {}).setdefault(rewrites[finding.rewrite], set())
-            lines.update(range(finding.line, finding.end_line + 1))
-    return [propose(file, sources[file], wanted) for file, wanted in sorted(requests.items())]
+@contextlib.contextmanager
+def _run_of(request: Request, resume: bool) -> Iterator[tuple[Analysis, Ledger, bool]]:
+    job, identity, start_s = request.job, request.identity(), time.monotonic()
+    if resume and (found := unfinished(job.root, identity)):
+        run, ledger = found
+        files = read_seen(run).files
+        with held(run) as is_ours:
+            if (
+                is_ours
+                and files
+                and all(digest(revisions.on_disk(job.root, file)) == files[file] for file in files)
+            ):
+                count = len(ledger.candidates)
+                request.progress(f"Resuming run {run.name}, after {count} candidate{'s' * (count != 1)}.")
+                store.make_latest(run)
+                yield read_analysis(run, job.root), ledger, True
+                return
+    analysis, recording = analyze_job(job, request.steps, request.skip, request.judge, request.progress)
+    bench = bench_of(job, analysis.folder, recording, analysis.summary, request.progress)
+    spent_s = time.monotonic() - start_s
+    ledger = Ledger(identity, {name: getattr(bench, name) for name in OF_A_BENCH}, spent_s=spent_s)
+    ledger.durations_s["diagnose"] = spent_s
+    with held(analysis.folder):
+        ledger.write(analysis.folder)
+        yield analysis, ledger, False
 
 
-def _widest(findings: Sequence[Finding], rewrites: Rewrites) -> str:
-    return max((rewrites[each.rewrite or ""].level for each in findings), key=LEVELS.index)
+def _loop(request: Request, run: Path, ledger: Ledger, variants: list[Job]) -> Loop:
+    job, contract, judge, progress = request.job, request.contract, request.judge, request.progress
+    original = Tree(job.root, {file: revisions.on_disk(job.root, file) for file in read_seen(run).files})
+    diagnosed, base = read_diagnosed(run, original), EditedMeanwhile(original)
+    facts = {**ledger.bench, "signal": ledger.bench["signal"] and tuple(ledger.bench["signal"])}
+    bench = Bench(job=job, run=run, progress=progress, base=base, **facts)
+    gate = Gate(bench, variants, [*original.edits], contract)
+    budget_s = contract.time_budget_s or max(
+        BUDGET_S, BUDGET_LAUNCHES * (bench.startup_ns + 100 * bench.step_ns) / 1e9
+    )
+    if any(each.rewrite for each in diagnosed.seen.findings):
+        progress(f"{gate.forecast()}. The loop may take {budget_s / 60:.3g} min.")
+    analyze = partial(analyze_edited, job, request.steps, request.skip, judge, progress)
+    trials = JobTrials(
+        run,
+        original,
+        gate,
+        lambda folder, edits: analyze(folder, {**base, **edits}),
+        Entries(run, original),
+        ledger,
+        budget_s,
+    )
+    return Loop(trials, judge.catalogue.rewrites, contract, diagnosed)
 
 
-def _dropped(candidate: Candidate, final: Verdict | None) -> Candidate:
-    if final is None or not candidate.kept:
-        return candidate
-    return replace(candidate, kept=False, verdict=replace(final, reason=f"measured again: {final.reason}"))
+def _result(request: Request, analysis: Analysis, loop: Loop, ledger: Ledger) -> Optimization:
+    job, contract, run = request.job, request.contract, analysis.folder
+    cwd = job.cwd.relative_to(job.root) if job.cwd.is_relative_to(job.root) else Path()
+    flags = [
+        *(["--steps", str(request.steps)] if request.steps else []),
+        *(["--skip", str(request.skip)] if request.skip else []),
+    ]
+    if job.marker:
+        flags += ["--step-at", f"{os.path.relpath(job.root / job.marker.file, job.cwd)}:{job.marker.line}"]
+    provenance = store.read_document(run, "run")
+    context = Context(
+        contract.explain,
+        provenance,
+        job.label,
+        cwd.as_posix(),
+        flags,
+        contract.variants,
+        contract.tests,
+        loop.candidates,
+    )
+    patch, patches = write_patches(run, loop, context, cwd) if loop.final else (None, ())
+    untried = tuple(dict.fromkeys(each.rewrite.name for each in loop.untried))
+    warnings = [*analysis.warnings, *ledger.warnings]
+    if loop.out_of_time:
+        left = f"before it tried {', '.join(untried)}" if untried else "before the loop did"
+        warnings.append(f"The time budget ended {left}. --time-budget gives it more.")
+    return Optimization(
+        analysis,
+        tuple(ledger.candidates),
+        loop.final,
+        patch,
+        patches,
+        remaining(loop, applied=False),
+        untried,
+        tuple(warnings),
+        contract.explain,
+    )
 
 
-def _write_patch(path: Path, proposals: Sequence[Proposal]) -> Path:
-    path.write_bytes(b"".join(unified_diff(each.file, each.before, each.after) for each in proposals))
-    return path
+def _with_branch(result: Optimization, loop: Loop, name: str) -> Optimization:
+    assert result.patch
+    original = loop.original.tree
+    trees = commit_trees([each.part for each in result.patches], original, loop.tree)
+    descriptions = (
+        [each.description for each in result.patches] if trees else [result.patch.with_suffix(".md")]
+    )
+    files = [each.file for each in differences(original, loop.tree)]
+    commits = [
+        (commit_message(description.read_text(encoding="utf-8")), {file: tree.read(file) for file in files})
+        for description, tree in zip(descriptions, trees or [loop.tree], strict=True)
+    ]
+    check_branch(original.root, name)
+    base, *hashes = write_branch(
+        original.root, name, [(UNCOMMITTED, {file: original.read(file) for file in files}), *commits]
+    )
+    hashes = hashes if trees else hashes * len(result.patches)
+    warning = f"The files that were changed had uncommitted edits, so {name} begins with a commit of those."
+    return replace(
+        result,
+        branch=name,
+        patches=tuple(
+            replace(each, commit=commit) for each, commit in zip(result.patches, hashes, strict=True)
+        ),
+        warnings=(*result.warnings, *[warning] * bool(base)),
+    )

@@ -1,23 +1,27 @@
-"""What `flopsan fix` would change, from the source alone."""
+"""What `flopsan fix` would change, from the source and from the findings of the last run."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from flopsan.agent.candidates import read_file
+from flopsan.agent.candidates import Tree
+from flopsan.agent.check import check_files
+from flopsan.agent.last_run import last_run
 from flopsan.agent.packs import Catalogue
-from flopsan.agent.settings import Choice, listed
+from flopsan.agent.planner import Planner, Wanted
+from flopsan.agent.project_files import ProjectFiles
+from flopsan.agent.settings import Choice, listed, torch_version
 from flopsan.errors import FlopsanError
-from flopsan.rewriters.engine import Change, Declined, Proposal, Rewrite, propose
-from flopsan.rewriters.patch import unified_diff
-from flopsan.rules.suppressions import Suppressions
+from flopsan.rewriters.engine import Change, Declined, Proposal, opted_in
+from flopsan.rewriters.opt_in import DEFAULT_VARIABLE
+from flopsan.rewriters.patch import apply_proposals, unified_diff
+from flopsan.rules.finding import Finding
+from flopsan.runtime.launch import no_progress
 from flopsan.runtime.schema import SCHEMA_VERSION
-
-Known = Sequence[Mapping[str, Any]]  # findings as JSON has them: the latest run's, and the source's
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Preview:
     root: Path
     proposals: tuple[Proposal, ...]
     warnings: tuple[str, ...]
+    stale: tuple[str, ...] = ()  # files whose change rests on a run of an older version of them
+    opt_in: str | None = None
     applied: bool = False
 
     @property
@@ -48,75 +54,81 @@ class Preview:
             "changes": [asdict(change) for change in self.changes],
             "declined": [asdict(each) for each in self.declined],
             "diff": self.diff.decode(errors="surrogateescape"),
+            "opt_in": self.opt_in,
             "applied": self.applied,
             "warnings": list(self.warnings),
         }
 
 
-def preview(
-    files: Mapping[Path, bool],
-    rewrites: Sequence[Rewrite],
-    choice: Choice,
-    known: Known,
-    warnings: Sequence[str],
-) -> Preview:
-    """`files` says of each whether the user named it."""
-    root, proposals, skipped = choice.root, [], []
-    for path, named in sorted(files.items()):
-        if path.is_symlink():  # a patch cannot go through one
-            continue
-        file = Path(os.path.relpath(path, root)).as_posix()
-        wanted = [each for each in rewrites if choice.wants(each.rule, file)]
+def preview(root: Path, places: Sequence[Path], catalogue: Catalogue, wanted: Wanted) -> Preview:
+    variable = None if wanted.opt_in is None else wanted.opt_in or DEFAULT_VARIABLE
+    if variable and not (variable.isascii() and variable.isidentifier() and variable.isupper()):
+        raise FlopsanError(
+            f"--opt-in takes the name of an environment variable in capitals, not {variable!r}."
+        )
+    choice = Choice(root, _rules_selected(wanted.select, catalogue), ignore=wanted.ignore)
+    choice.check_names(catalogue.origins, catalogue.warnings)
+    finder, run = ProjectFiles(choice), last_run(root)
+    if wanted.finding is not None:
+        findings, named = [run.finding(wanted.finding, catalogue.rewrites)], dict[str, bool]()
+    else:
+        paths = {path: is_named for path, is_named in finder.under(places).items() if not path.is_symlink()}
+        named = {Path(os.path.relpath(path, root)).as_posix(): is_named for path, is_named in paths.items()}
+        findings = [*run.findings, *_static_findings(named, finder, choice, catalogue)]
+    planner = Planner(Tree(root), choice, catalogue, wanted, run, findings)
+    proposals, warnings = [], [*catalogue.warnings]
+    for file, requests in sorted(planner.requests(named).items()):
         try:
-            proposals.append(_propose(file, read_file(root, file), wanted, known))
+            proposal = planner.propose(file, requests)
         except FlopsanError as error:
-            if named:
+            if named.get(file, True):
                 raise
-            skipped.append(str(error))
-    return Preview(
-        root, tuple(each for each in proposals if each.changes or each.declined), (*warnings, *skipped)
+            warnings.append(str(error))
+            continue
+        if proposal.changes or proposal.declined:
+            proposals.append(opted_in(proposal, variable) if variable else proposal)
+    stale = tuple(each.file for each in proposals if planner.rests_on_an_old_run(each))
+    warnings += [f"{file} has changed since it was analyzed, so --apply will not write it." for file in stale]
+    return Preview(root, tuple(proposals), tuple(warnings), stale, variable)
+
+
+def apply_preview(result: Preview) -> Preview:
+    if result.stale:
+        raise FlopsanError(
+            f"{result.stale[0]} has changed since it was analyzed, so nothing was written. "
+            "Run `flopsan analyze` again."
+        )
+    apply_proposals(result.root, [proposal for proposal in result.proposals if proposal.changes])
+    return replace(result, applied=bool(result.changes))
+
+
+def _static_findings(
+    named: Mapping[str, bool], finder: ProjectFiles, choice: Choice, catalogue: Catalogue
+) -> list[Finding]:
+    """The unsure ones count only where the user has named both the rule and the file."""
+    root, rewrites = choice.root, catalogue.rewrites.values()
+    if not any(each.at_findings and choice.wants(each.rule, file) for each in rewrites for file in named):
+        return []
+    torch, paths = (
+        torch_version(choice.at(root).settings.torch_version, root),
+        [root / each for each in named],
     )
+    everything = replace(choice, confidence="low")
+    found = check_files(
+        paths, finder, everything, catalogue, torch, None, no_progress, confirm=False
+    ).findings
+    return [
+        each
+        for each in found
+        if choice.is_sure(each.confidence, each.file or "") or (choice.select and named[each.file or ""])
+    ]
 
 
-def _propose(file: str, source: bytes, rewrites: Sequence[Rewrite], known: Known) -> Proposal:
-    """The sites that the source shows, and those that only a finding could, such as a call that is hot."""
-    proposal = propose(file, source, dict.fromkeys(rewrites))
-    text = source.decode("utf-8-sig", errors="replace").splitlines()
-    shown = {(change.rewrite, change.line) for change in proposal.changes}
-    sites = [(change.rewrite, change.rule, change.line, change.end_line) for change in proposal.changes]
-    for finding in known:
-        if finding["file"] == file and (
-            rewrite := next((each for each in rewrites if _serves(each, finding)), None)
-        ):
-            line, end_line = finding["line"], finding["end_line"]
-            is_current = finding["evidence"] == "static" or text[line - 1 : end_line] == finding[
-                "source"
-            ].split("\n")
-            if is_current and not any(
-                each.line <= end_line and line <= each.end_line for each in proposal.changes
-            ):
-                sites.append((rewrite.name, rewrite.rule, line, end_line))
-    suppressions = Suppressions("\n".join(text))
-    sites = [site for site in sites if not suppressions.hide(*site[1:])]
-    if {(name, line) for name, _, line, _ in sites} == shown:
-        return proposal
-    lines: dict[Rewrite, set[int]] = {each: set() for each in rewrites}
-    for name, _, line, end_line in sites:
-        own = [line] if (name, line) in shown else range(line, end_line + 1)
-        lines[next(each for each in rewrites if each.name == name)].update(own)
-    return propose(file, source, lines)
-
-
-def _serves(rewrite: Rewrite, finding: Mapping[str, Any]) -> bool:
-    """A pack's rewrite is tried at all of its rule's findings, so that it says why it leaves one alone."""
-    return rewrite.name == finding["rewrite"] or (rewrite.at_findings and rewrite.rule == finding["rule"])
-
-
-def rules_selected(select: Sequence[str], catalogue: Catalogue) -> list[str]:
+def _rules_selected(select: Sequence[str], catalogue: Catalogue) -> list[str]:
     """`fix` is given rules, or their rewrites by name."""
     rewrites, names = catalogue.rewrites, listed(select)
-    rules = [each.rule for each in rewrites.values()]
+    rules = sorted({each.rule for each in rewrites.values()})
     for name in names:
         if name in catalogue.origins and name not in rules:
             raise FlopsanError(f"The rule {name} has no rewrite. These have one: {', '.join(rules)}.")
-    return [rewrites[name].rule if name in rewrites else name for name in names]
+    return [rewrites[name].rule if name in rewrites and name not in rules else name for name in names]

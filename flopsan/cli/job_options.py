@@ -65,12 +65,14 @@ def job_options(command: Command) -> Command:
     return command
 
 
+LEVEL = click.option(
+    "--level",
+    type=click.Choice(["exact", "rounding", "precision", "behaviour"]),
+    help="The most that an edit may change.  [default: rounding]",
+)
+
+
 def gate_options(command: Command) -> Command:
-    level = click.option(
-        "--level",
-        type=click.Choice(["exact", "rounding", "precision", "behaviour"]),
-        help="The most that an edit may change.  [default: rounding]",
-    )
     variant = click.option(
         "--variant",
         "variants",
@@ -78,4 +80,4 @@ def gate_options(command: Command) -> Command:
         multiple=True,
         help="More arguments for the job, under which a change must also hold. Repeatable.",
     )
-    return level(variant(command))
+    return LEVEL(variant(command))

@@ -12,8 +12,10 @@ from typing import Any
 import click
 
 import flopsan
+from flopsan.cli.init_command import init
 from flopsan.cli.job_options import JobCommand, gate_options, job_options
 from flopsan.cli.output import emit, output_options
+from flopsan.cli.rewrite_commands import fix, log, optimize
 from flopsan.cli.rule_options import rule_options
 from flopsan.cli.source_commands import check, rules
 from flopsan.cli.tables import query, view
@@ -86,27 +88,6 @@ def analyze(output_format: str, output: Path | None, **job: Any) -> None:
 
 @main.command(cls=JobCommand)
 @click.argument("script", required=False)
-@job_options
-@gate_options
-@click.option("--apply", is_flag=True, help="Write what was kept to the project's files.")
-@rule_options
-@output_options("text", "json")
-def optimize(output_format: str, output: Path | None, **job: Any) -> None:
-    """Rewrite a job, and keep only what computes the same and is faster.
-
-    The job is named as for `analyze`. The result is a patch; no file changes without --apply.
-    """
-    from flopsan import api
-    from flopsan.report.progress import progress_display
-    from flopsan.report.terminal import optimization_report
-
-    with progress_display() as progress:
-        result = api.optimize(progress=progress, **job)
-    emit(result.to_json() if output_format == "json" else optimization_report(result), output)
-
-
-@main.command(cls=JobCommand)
-@click.argument("script", required=False)
 @click.option("--patch", metavar="FILE", help="Gate this patch, and not the working tree.")
 @click.option("--base", metavar="REV", help="The original.  [default: HEAD]")
 @job_options
@@ -128,24 +109,6 @@ def verify(output_format: str, output: Path | None, **job: Any) -> None:
 
 
 @main.command()
-@click.argument("paths", nargs=-1, metavar="[PATH]...")
-@rule_options
-@click.option("--apply", is_flag=True, help="Write the changes, with no check of parity or speed.")
-@output_options("diff", "json")
-def fix(paths: tuple[str, ...], output_format: str, output: Path | None, **options: Any) -> None:
-    """Print the rewrites for some source files as a diff. Runs nothing."""
-    from rich.console import Console
-
-    from flopsan import api
-    from flopsan.report.terminal import preview_report
-
-    preview = api.fix(paths or (".",), **options)
-    emit(preview.to_json() if output_format == "json" else preview.diff, output)
-    if output_format != "json":
-        Console(stderr=True).print(preview_report(preview))
-
-
-@main.command()
 @click.argument("run", required=False)
 @output_options("json")
 def graph(run: str | None, output_format: str, output: Path | None) -> None:
@@ -155,7 +118,5 @@ def graph(run: str | None, output_format: str, output: Path | None) -> None:
     emit(api.graph(run), output)
 
 
-main.add_command(check)
-main.add_command(rules)
-main.add_command(view)
-main.add_command(query)
+for command in (check, fix, init, log, optimize, query, rules, view):
+    main.add_command(command)

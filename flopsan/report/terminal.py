@@ -2,24 +2,16 @@
 
 from __future__ import annotations
 
-import shlex
 from collections.abc import Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
 
 from flopsan import units
 from flopsan.agent.analysis import Analysis
 from flopsan.analyzer.summary import Summary
-from flopsan.report.lines import finding_body, from_here, line, warning_lines
+from flopsan.report.lines import finding_body, line, warning_lines
 from flopsan.rules.engine import Unexplained
 from flopsan.rules.finding import Finding
-
-if TYPE_CHECKING:  # these bring libcst, which the report of a trace must not wait for
-    from flopsan.agent.optimize import Optimization
-    from flopsan.agent.preview import Preview
-    from flopsan.agent.speedup import Speedup
 
 SHOWN_DEVICES = 8
 SHOWN_STATIC = 3
@@ -42,7 +34,7 @@ def analysis_report(analysis: Analysis) -> RenderableType:
 
 def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
     summary = analysis.summary
-    yield line((analysis.job, "bold"), "   ", "   ".join(_figures(summary)))
+    yield line((analysis.job, "bold"), "   ", "   ".join(figures(summary)))
     phases = [each for each in summary.phases if each.share >= SMALLEST_SHOWN_SHARE]
     shares = (f"{PHASE_NAMES.get(each.name, each.name)} {units.percent(each.share)}" for each in phases)
     yield line("Where the time went: ", ", ".join(shares), ".")
@@ -113,7 +105,7 @@ def _unexplained_line(rest: Unexplained) -> RenderableType:
     return line(share, (place, "cyan"), "  ", (detail, "dim"), indent=2, wrap=False)
 
 
-def _figures(summary: Summary) -> Iterator[str]:
+def figures(summary: Summary) -> Iterator[str]:
     if len(summary.ranks) > 1:
         yield f"{len(summary.ranks)} ranks"
     if summary.step_ns is None:
@@ -147,76 +139,3 @@ def _finding_lines(number: int, finding: Finding, analysis: Analysis) -> Iterato
     if finding.file and finding.line and finding.end_line:
         yield line((f"{finding.file}:{finding.line}", "cyan"), f"  {finding.symbol}", indent=3)
     yield from finding_body(finding, analysis.root)
-
-
-def _speedup(speedup: Speedup) -> str:
-    return f"{speedup.ratio:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
-
-
-def optimization_report(result: Optimization) -> RenderableType:
-    return Group(*_optimization_lines(result))
-
-
-def _optimization_lines(result: Optimization) -> Iterator[RenderableType]:
-    analysis = result.analysis
-    yield line((analysis.job, "bold"), "   ", "   ".join(_figures(analysis.summary)))
-    yield line()
-    for candidate in result.candidates:
-        verdict = candidate.verdict
-        places = ", ".join(f"{each.file}:{each.line}" for each in candidate.findings)
-        gain = f" {_speedup(verdict.speedup)}" if verdict.speedup else ""
-        outcome = ("kept    ", "bold green") if candidate.kept else ("dropped ", "bold yellow")
-        yield line(outcome, (candidate.rewrite, "bold"), "   ", (places, "cyan"), f"   {verdict.name}{gain}")
-        if not candidate.kept:
-            yield line(verdict.reason, indent=8)
-    for finding in analysis.findings:
-        if not finding.rewrite:
-            place = f"{finding.file}:{finding.line}" if finding.file else ""
-            yield line(
-                ("by hand ", "bold"),
-                (finding.rule, "bold"),
-                "   ",
-                (place, "cyan"),
-                f"   up to {units.percent(finding.share)}" if finding.share else "   not measured here",
-            )
-            yield line(finding.message, indent=8)
-    if analysis.findings:
-        yield line()
-    if result.speedup and result.patch:
-        yield line(
-            (f"{_speedup(result.speedup)} as fast", "bold green"),
-            ", with the same results, measured afresh against the original.",
-        )
-        if result.applied:
-            yield line(f"Applied. The patch is {from_here(result.patch)}")
-        else:
-            here = "" if analysis.root == Path.cwd() else f" -d {from_here(analysis.root)}"
-            patch = shlex.quote(str(result.patch.relative_to(analysis.root)))
-            yield line("Your files are unchanged. To apply it: ", (f"patch{here} -p1 -i {patch}", "bold"))
-    else:
-        reason = "no candidate passed the gate" if result.candidates else "no finding has a rewrite"
-        yield line(f"Nothing to change: {reason}.")
-    yield from warning_lines(analysis.warnings)
-
-
-def preview_report(preview: Preview) -> RenderableType:
-    """What goes with the diff: the level and the reason of each change, and what was left alone."""
-    lines = [
-        line((f"{each.file}:{each.line}", "cyan"), f"  {each.rewrite} ({each.level}): {each.reason}")
-        for each in preview.changes
-    ]
-    lines += [
-        line((f"{each.file}:{each.line}", "cyan"), f"  {each.rewrite} declined: {each.reason}")
-        for each in preview.declined
-    ]
-    lines += warning_lines(preview.warnings)
-    count = f"{len(preview.changes)} change{'s' * (len(preview.changes) != 1)}"
-    if not preview.changes:
-        lines.append(line("Nothing to rewrite."))
-    elif preview.applied:
-        lines.append(line(f"Wrote {count}, unchecked: `flopsan optimize` is what checks parity and speed."))
-    else:
-        lines.append(
-            line(f"{count}, not written. --apply writes them; `flopsan optimize` checks them first.")
-        )
-    return Group(*lines)

@@ -6,20 +6,23 @@ import ast
 import difflib
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import libcst as cst
 
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.edits import Edit, Refusal, apply_edits
 from flopsan.rewriters.line_map import LineMap
+from flopsan.rewriters.opt_in import behind_variable, default_path_lines
 from flopsan.rewriters.project import Project
 from flopsan.rewriters.seen import Seen
 from flopsan.rewriters.source import Source
+from flopsan.rewriters.syntax import Unsafe
 from flopsan.rewriters.tidy import tidy
 
 LEVELS = ("exact", "rounding", "precision", "behaviour")
+NO_SITE = "This line is not"
 _UNWRITABLE = "The file cannot be written back with only this change, so make it by hand."
 
 
@@ -46,6 +49,7 @@ class Rewrite:
     options: Callable[[Seen], Sequence[str]] = lambda seen: ("",)
     # A wider level, for a change that proves not to hold at its own.
     otherwise: str | None = None
+    goes_last: bool = False  # whether it hides the code that it covers from the next diagnosis
     trade_offs: str = ""  # for the description of a pull request
 
 
@@ -107,7 +111,7 @@ def propose(
             parsed.option = (options or {}).get(rewrite.name) or next(iter(rewrite.options(seen)), "")
         try:
             if parsed and all(re.search(trigger, current) for trigger in rewrite.triggers):
-                found = list(rewrite.find(parsed, lines or ()))
+                found = list(_sites(rewrite, parsed, lines or ()))
             sites = _select(rewrite, found, lines)
             edits = [site for site in sites if isinstance(site, Edit)]
             after = _write(parsed, current, edits) if parsed and edits else current
@@ -137,6 +141,33 @@ def propose(
     )
 
 
+def opted_in(proposal: Proposal, variable: str) -> Proposal:
+    """The same changes, taken only where an environment variable is 1."""
+    if not proposal.changes:
+        return proposal
+    old = _parse(proposal.file, proposal.before, Seen(), None)
+    try:
+        merged = behind_variable(old, cst.parse_module(proposal.after), variable)
+        if after := _printed(old, proposal.before, merged):
+            return replace(proposal, after=after)
+        reason = _UNWRITABLE
+    except Unsafe as error:
+        reason = str(error)
+    declined = (Declined(each.rewrite, each.rule, each.file, each.line, reason) for each in proposal.changes)
+    return Proposal(proposal.file, proposal.before, proposal.before, (), (*proposal.declined, *declined))
+
+
+def _sites(rewrite: Rewrite, source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
+    kept = default_path_lines(source)
+    for site in rewrite.find(source, lines):
+        if kept.intersection(range(site.line, site.end_line + 1)):
+            yield Refusal(
+                site.line, site.end_line, "It is the default beside code that is opt-in.", quiet=True
+            )
+        else:
+            yield site
+
+
 def _select(
     rewrite: Rewrite, found: Iterable[Edit | Refusal], lines: Collection[int] | None
 ) -> list[Edit | Refusal]:
@@ -149,7 +180,7 @@ def _select(
         if own.intersection(lines):
             chosen.append(site)
             unanswered -= own
-    return chosen + [Refusal(line, line, f"This line is not {rewrite.subject}.") for line in unanswered]
+    return chosen + [Refusal(line, line, f"{NO_SITE} {rewrite.subject}.") for line in unanswered]
 
 
 def _parse(file: str, source: bytes, seen: Seen, project: Project | None) -> Source:
@@ -175,8 +206,11 @@ def _syntax_error(source: bytes) -> str | None:
 def _write(parsed: Source, source: bytes, edits: list[Edit]) -> bytes | None:
     imports = {code for edit in edits for code in edit.imports}
     definitions = list(dict.fromkeys(code for edit in edits for code in edit.definitions))
-    after = tidy(parsed, apply_edits(parsed, edits), imports, definitions).bytes
-    printed = parsed.module.bytes
+    return _printed(parsed, source, tidy(parsed, apply_edits(parsed, edits), imports, definitions))
+
+
+def _printed(parsed: Source, source: bytes, edited: cst.Module) -> bytes | None:
+    after, printed = edited.bytes, parsed.module.bytes
     if printed != source:
         # libcst drops a few rare spaces and form feeds. Take the lines that no edit touched from the source.
         originals, olds, news = (text.splitlines(keepends=True) for text in (source, printed, after))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import hashlib
 import io
+import json
 import os
 import shutil
 import tempfile
@@ -14,12 +16,17 @@ from pathlib import Path
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.engine import Proposal
 
+APPLYING = ".flopsan-applying.json"
+STAGED = ".flopsan-"
 
-def unified_diff(file: str, before: bytes, after: bytes) -> bytes:
+
+def unified_diff(file: str, before: bytes, after: bytes, context: int = 3) -> bytes:
     """A diff for `git apply` and `patch -p1`; empty if nothing differs."""
     # Only LF ends a line in a diff. `splitlines` would also break at a lone CR.
     old, new = io.BytesIO(before).readlines(), io.BytesIO(after).readlines()
-    lines = difflib.diff_bytes(difflib.unified_diff, old, new, _label("a", file), _label("b", file))
+    lines = difflib.diff_bytes(
+        difflib.unified_diff, old, new, _label("a", file), _label("b", file), n=context
+    )
     return b"".join(
         line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines
     )
@@ -57,6 +64,9 @@ def apply_proposals(root: Path, proposals: Sequence[Proposal]) -> None:
             if not os.access(path, os.W_OK):
                 raise PermissionError(0, "the file is read-only")
             staged[path] = _stage(path, proposal.after)
+        if len(targets) > 1:
+            moves = [[str(staged[path]), str(path), _digest(each.before)] for path, each in targets.items()]
+            (root / APPLYING).write_text(json.dumps(moves), encoding="utf-8")
         for path, proposal in targets.items():  # noqa: B007 (the handler names the proposal)
             os.replace(staged[path], path)
             written.append(path)
@@ -69,13 +79,35 @@ def apply_proposals(root: Path, proposals: Sequence[Proposal]) -> None:
             ) from error
         raise
     finally:
-        for temporary in staged.values():
+        for temporary in (*staged.values(), root / APPLYING):
             temporary.unlink(missing_ok=True)
+
+
+def finish_applying(root: Path) -> None:
+    """Only a kill between two renames leaves some files written and others not. This writes the rest."""
+    journal = root / APPLYING
+    if not journal.exists():
+        return
+    try:
+        moves = [(Path(one), Path(other), before) for one, other, before in json.loads(journal.read_bytes())]
+    except (ValueError, TypeError):  # it was cut short, and so no file had been written yet
+        moves = []
+    for staged, target, before in moves:
+        is_ours = staged.name.startswith(STAGED) and staged.parent == target.parent
+        if is_ours and staged.is_file() and staged.resolve().is_relative_to(root.resolve()):
+            if target.is_file() and _digest(target.read_bytes()) == before:
+                os.replace(staged, target)
+            staged.unlink(missing_ok=True)
+    journal.unlink()
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
 
 
 def _stage(path: Path, content: bytes) -> Path:
     """The content in a new file beside `path`, with its mode and, where allowed, its owner."""
-    descriptor, name = tempfile.mkstemp(prefix=".flopsan-", dir=path.parent)
+    descriptor, name = tempfile.mkstemp(prefix=STAGED, dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as stream:
             stream.write(content)

@@ -20,6 +20,7 @@ from flopsan.rules.rule import CONFIDENCES, Claim, Rule
 from flopsan.runtime.table import NONE, Float64, Ids
 
 MOST_UNEXPLAINED = 10
+MINOR_SHARE = 0.005
 SPREAD_SHARE = 0.05  # no single claim of this size goes unreported
 
 
@@ -65,6 +66,7 @@ class Diagnosis:
     judged: tuple[Judged, ...]
     warnings: tuple[str, ...]
     notes: Mapping[str, Any]  # by rule, for comparing ranks
+    minor: tuple[Finding, ...] = ()  # too small for a report, but with a rewrite: several may add up
 
 
 def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding] = ()) -> Diagnosis:
@@ -78,6 +80,7 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
     findings: list[Finding] = []
     cleared: list[Cleared] = []
     judged: list[Judged] = []
+    minor: list[Finding] = []
     claims = Claims(profile, rules, suspects)
     for rule in rules:
         seen_ns, twins, excuse, own = 0.0, Counter[str](), None, []
@@ -89,6 +92,8 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
             if cost_ns > 0 and cost_ns >= claim.smallest_share * total_ns:
                 unreported[claim.slices] -= granted
                 own.append(_finding(profile, rule, claim, granted, twins))
+            elif claim.rewrite and cost_ns >= MINOR_SHARE * total_ns:
+                minor.append(_finding(profile, rule, claim, granted, twins.copy()))
         if not own and claims.can_clear(rule):
             if seen_ns >= SPREAD_SHARE * total_ns:
                 excuse = f"{units.percent(seen_ns / total_ns)}, spread over many lines"
@@ -108,6 +113,7 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
         tuple(judged),
         tuple(claims.warnings),
         notes,
+        ranked(minor),
     )
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from flopsan.errors import FlopsanError
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal
-from flopsan.runtime.launch import Launch, Progress
+from flopsan.runtime.launch import NO_EDITS, Edits, Launch, Progress
 from flopsan.runtime.nsys_session import nsys_session
 from flopsan.runtime.probe import schedule, signals
 from flopsan.runtime.recording import Assembler, Recording, timed_steps
@@ -26,8 +26,8 @@ CAUSE_SHARE = 0.03  # of the timed steps; a smaller cost is not worth another la
 
 
 class _Capture:
-    def __init__(self, job: Job, run: Path, progress: Progress) -> None:
-        self._job, self._run, self._progress = job, run, progress
+    def __init__(self, job: Job, run: Path, progress: Progress, edits: Edits) -> None:
+        self._job, self._run, self._progress, self._edits = job, run, progress, edits
         self.assembler = Assembler()
         self.startup_ns: int | None = None
         self.ranks = 1
@@ -35,7 +35,7 @@ class _Capture:
     def launch(self, doing: str, **plan: Any) -> Journal:
         plan = {"task": "profile", "profiler": self._job.profiler, **plan}
         session = nsys_session() if self._job.profiler == "nsys" else nullcontext()
-        with session as nsys, Launch(self._job, self._run, plan, nsys=nsys) as launch:
+        with session as nsys, Launch(self._job, self._run, plan, self._edits, nsys) as launch:
             journal = launch.wait(self._progress, doing)
             if nsys:
                 self._progress("Reading the Nsight Systems report")
@@ -53,8 +53,10 @@ class _Capture:
         return journal
 
 
-def capture(job: Job, run: Path, steps: int | None, skip: int, progress: Progress) -> Recording:
-    state = _Capture(job, run, progress)
+def capture(
+    job: Job, run: Path, steps: int | None, skip: int, progress: Progress, edits: Edits = NO_EDITS
+) -> Recording:
+    state = _Capture(job, run, progress, edits)
     assembler, warnings = state.assembler, state.assembler.warnings
     timing = first = state.launch("Timing the job", steps=steps, skip=skip)
     signal, count = best_signal(first)

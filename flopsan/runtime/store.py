@@ -58,7 +58,7 @@ def find_run(name: str | None, cwd: Path) -> Path:
         return cwd / name
     root = find_root(cwd)
     folder = next((each for each in (cwd, *cwd.parents) if (each / FOLDER).is_dir() or each == root), root)
-    runs = sorted((path.parent for path in (folder / FOLDER / "runs").glob("*/run.json")), key=_age)
+    runs = sorted((path.parent for path in (folder / FOLDER / "runs").glob("*/run.json")), key=age)
     with contextlib.suppress(OSError, ValueError):
         latest = (folder / FOLDER / "runs" / LATEST).read_text(encoding="utf-8")
         runs.sort(key=lambda run: run.name == latest)
@@ -70,7 +70,7 @@ def find_run(name: str | None, cwd: Path) -> Path:
     return named[-1]
 
 
-def _age(run: Path) -> list[str]:
+def age(run: Path) -> list[str]:
     return [part.zfill(9) for part in run.name.split("-")]
 
 

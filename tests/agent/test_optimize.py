@@ -1,130 +1,241 @@
-"""The loop's decisions, with a gate whose verdicts are given."""
+"""A whole run of `optimize`, with stand-ins for the launches: its ledger, patches, branch, and resuming."""
 
 import json
 import subprocess
 from dataclasses import fields
+from types import SimpleNamespace
 
 import pytest
 
+from flopsan import api
+from flopsan.agent import optimize
 from flopsan.agent.analysis import Analysis
-from flopsan.agent.bench import Usage
 from flopsan.agent.candidates import Tree, confirm_rewrite
-from flopsan.agent.gate import Verdict
-from flopsan.agent.optimize import optimize_job
-from flopsan.agent.sameness import Parity
-from flopsan.agent.speedup import Speedup
-from flopsan.agent.timing import Timing
+from flopsan.agent.ledger import held
+from flopsan.agent.observations import digest, write_seen
+from flopsan.analyzer.summary import Summary
 from flopsan.errors import FlopsanError
-from flopsan.rewriters.catalogue import REWRITES
+from flopsan.rewriters import catalogue
 from flopsan.rewriters.seen import Seen
-from flopsan.rules.finding import Finding
 from flopsan.runtime import store
 
-SOURCE = """
-import gc
-import torch
-
-model = torch.nn.Linear(2, 2)
-optimizer = torch.optim.AdamW(model.parameters())
-for batch in batches:
-    gc.collect()
-    optimizer.step()
-    torch.cuda.empty_cache()
-"""
-LEVELS = ("exact", "rounding")
-
-
-def timed(speedup):
-    return Timing(speedup, *[Usage(10**8, 1, 0, 1, 0)] * 2)
-
-
-FASTER = Verdict("faster", "", Parity(True), timed(Speedup(2.0, 1.9, 2.1)))
-
-
-def finding(rewrite, line):
-    blank = dict.fromkeys(field.name for field in fields(Finding))
-    return Finding(
-        **{**blank, "file": "train.py", "line": line, "end_line": line, "rewrite": rewrite, "message": ""}
-    )
-
-
-class GivenGate:
-    def __init__(self, judge=lambda source: FASTER, final=lambda: FASTER):
-        self._judge, self._final = judge, final
-
-    def judge(self, kept, edited, name, level):
-        return self._judge(edited[0].after.decode())
-
-    def time(self, before, after, name):
-        assert before == []
-        return self._final()
+SOURCE = 'slow("work", 10)\n\nslow("a", 50)\n\nslow("b", 40)\n'
+FIXED = 'slow("work", 10)\n\nfast("a", 0)\n\nfast("b", 0)\n'
 
 
 @pytest.fixture
-def analysis(project):
+def job(project, pretend, monkeypatch):
+    """`job.asked` lists the launches, and `job.meanwhile` is called before each."""
     project.write("train.py", SOURCE)
-    findings = (finding("drop-collector", 7), finding("fused-optimizer", 5), finding("drop-collector", 9))
-    return Analysis(store.new_run(project.folder), project.folder, "train.py", None, findings, (), (), (), ())
+    project.asked, project.meanwhile = [], lambda: None
+    project.source = lambda: (project.folder / "train.py").read_text()
+    project.optimize = lambda **options: api.optimize("train.py", cwd=project.folder, **options)
+
+    def launch(what):
+        project.meanwhile()
+        project.asked.append(what)
+
+    def analyze_edited(job, steps, skip, judge, progress, folder, edits):
+        launch("diagnose")
+        text = edits.get("train.py") or project.source().encode()
+        known = {
+            "steps": 1,
+            "slow_steps": 0,
+            "wall_ns": 1,
+            "profiled_steps": 1,
+            "ranks": (0,),
+            "devices": (),
+            "phases": (),
+        }
+        summary = Summary(**dict.fromkeys(each.name for each in fields(Summary)) | known)
+        analysis = Analysis(folder, job.root, job.label, summary, pretend.findings(text), (), (), (), ())
+        folder.mkdir(parents=True, exist_ok=True)
+        write_seen(folder, Seen(analysis.findings, {"train.py": digest(text)}))
+        store.write_document(folder, "analysis", analysis.to_json())
+        return analysis
+
+    def analyze_job(job, *rest):
+        analysis = analyze_edited(job, *rest, store.new_run(job.root), {})
+        store.finish_run(analysis.folder, {"commit": None})
+        return analysis, None
+
+    class Gate:
+        def __init__(self, bench, *rest):
+            self.base = bench.base
+
+        def text(self, proposals):
+            return proposals[0].after if proposals else self.base.get("train.py") or project.source().encode()
+
+        def forecast(self):
+            return "A verdict takes no time"
+
+        def check(self, edited, name, level):
+            launch(f"check {name}")
+            return pretend.check(self.text(edited), level)
+
+        def time(self, before, after, name, parity=None):
+            launch(f"time {name}")
+            return pretend.time(self.text(before), self.text(after))
+
+        def judge(self, kept, edited, name, level):
+            return self.check(edited, name, level) or self.time(kept, edited, name)
+
+    bench = SimpleNamespace(**dict.fromkeys(optimize.OF_A_BENCH, 1) | {"signal": ("optimizer", 0)})
+    for name, stand_in in {
+        "analyze_job": analyze_job,
+        "analyze_edited": analyze_edited,
+        "Gate": Gate,
+    }.items():
+        monkeypatch.setattr(optimize, name, stand_in)
+    monkeypatch.setattr(optimize, "bench_of", lambda *_: bench)
+    monkeypatch.setattr(catalogue, "REWRITES", {name: pretend.rewrite(name) for name in "ab"})
+    return project
 
 
-def source_of(project):
-    return (project.folder / "train.py").read_text()
+def git(job, *words):
+    identity = ["-c", "user.name=flopsan", "-c", "user.email="]
+    return subprocess.run(
+        ["git", *identity, *words], cwd=job.folder, check=True, capture_output=True, text=True
+    ).stdout
 
 
-def test_the_result_is_a_patch_and_the_files_are_untouched(project, analysis):
-    result = optimize_job(
-        analysis,
-        GivenGate(final=lambda: Verdict("faster", "", None, timed(Speedup(3, 2, 4)))),
-        REWRITES,
-        LEVELS,
-        False,
-    )
-    document = json.loads((analysis.folder / "optimization.json").read_text())
-    assert document == result.to_json()
-    assert (document["speedup"], document["interval"]) == (3, [2, 4])
-    assert source_of(project) == SOURCE.lstrip()
-    subprocess.run(["git", "apply", document["patch"]], cwd=project.folder, check=True)
-    assert "fused=True" in source_of(project)
-    assert "gc" not in source_of(project)
+def commit(job):
+    git(job, "init", "-q")
+    git(job, "add", "train.py", "flopsan.toml")
+    git(job, "commit", "-qm", "original")
 
 
-def test_one_bad_site_does_not_sink_the_others(project, analysis):
-    gate = GivenGate(lambda source: FASTER if "empty_cache" in source else Verdict("over-budget", ""))
-    result = optimize_job(analysis, gate, REWRITES, LEVELS, True)
-    assert [each.kept for each in result.candidates] == [False, True, False, True]
-    assert result.applied
-    assert "empty_cache" in source_of(project)
-    assert "gc.collect" not in source_of(project)
+def interrupt_at(job, count):
+    def meanwhile():
+        if len(job.asked) == count:
+            job.meanwhile = lambda: None
+            raise KeyboardInterrupt
+
+    job.meanwhile = meanwhile
+    with pytest.raises(KeyboardInterrupt, match="resumes"):
+        job.optimize(apply=True)
 
 
-def test_a_gain_that_does_not_repeat_is_not_kept(project, analysis):
-    result = optimize_job(analysis, GivenGate(final=lambda: Verdict("no-change", "")), REWRITES, LEVELS, True)
-    assert (result.to_json()["patch"], result.to_json()["speedup"], result.applied) == (None, 1.0, False)
-    assert not any(each.kept for each in result.candidates)
-    assert source_of(project) == SOURCE.lstrip()
+def test_the_result_is_patches_that_apply_alone_in_any_order_or_as_one(job):
+    result = job.optimize()
+    document = json.loads((result.analysis.folder / "optimization.json").read_text())
+    assert (document["speedup"], document["applied"], job.source()) == (10, False, SOURCE)
+    first, second = (each["patch"] for each in document["patches"])
+    for patches in ([first, second], [second, first], [document["patch"]]):
+        job.write("train.py", SOURCE)
+        for patch in patches:
+            git(job, "apply", patch)
+        assert job.source() == FIXED
 
 
-def test_a_rewrite_above_the_level_is_shown_with_the_flag_that_allows_it(analysis):
-    fused = optimize_job(analysis, GivenGate(), REWRITES, ("exact",), False).candidates[1]
-    assert (fused.verdict.name, fused.kept) == ("out-of-scope", False)
-    assert "--level rounding" in fused.verdict.reason
+def test_each_candidate_has_its_predicted_cost_beside_its_measured_gain(job):
+    job.optimize()
+    log = api.log(cwd=job.folder)
+    assert [
+        (each["rewrite"], each["predicted_ns"], each["saved_ns"], each["on_top_of"])
+        for each in log["candidates"]
+    ] == [
+        ("a", 50_000_000, 50_000_000, []),
+        ("b", 40_000_000, 40_000_000, [1]),
+    ]
+    assert all((job.folder / each["patch"]).is_file() for each in log["candidates"])
+    shown = job.flopsan("log").stdout
+    assert "Predicted up to 40 ms a step; measured 40 ms saved." in shown
+    assert "10.00x" in shown
 
 
-def test_a_file_edited_meanwhile_is_not_overwritten(project, analysis):
-    def edit_meanwhile():
-        project.write("train.py", "# newer work\n")
-        return FASTER
+def test_a_description_has_all_that_a_reviewer_asks_and_keeps_text_as_text(job):
+    result = job.optimize(variants=["--width 3"])
+    for path in (result.patches[1].description, result.patch.with_suffix(".md")):
+        text = path.read_text()
+        for heading in ("Cause", "Evidence", "Parity", "Timing", "Memory", "Trade-offs", "To reproduce"):
+            assert f"\n## {heading}\n" in text
+        assert r"It \<b\>waits\</b\>." in text
+        assert f"{path.stem}.patch --level rounding --variant '--width 3' -- train.py" in text
 
+
+def test_a_branch_has_a_commit_for_each_change_and_the_checkout_is_as_it_was(job):
+    commit(job)
+    result = job.optimize(branch="faster")
+    assert git(job, "log", "--format=%s", "faster").splitlines() == ["Make b fast", "Make a fast", "original"]
+    assert git(job, "show", "faster:train.py") == FIXED
+    assert git(job, "rev-parse", "faster").strip() == result.patches[1].commit
+    assert (git(job, "status", "--porcelain"), git(job, "log", "--format=%s")) == ("", "original\n")
+
+
+def test_uncommitted_edits_are_a_commit_of_their_own_on_the_branch(job):
+    commit(job)
+    job.write("train.py", f"{SOURCE}# mine\n")
+    result = job.optimize(branch="")
+    assert git(job, "log", "--format=%s", result.branch).splitlines()[2] == optimize.UNCOMMITTED
+    assert git(job, "show", f"{result.branch}:train.py") == f"{FIXED}# mine\n"
+    assert git(job, "status", "--porcelain") == " M train.py\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("taken", "already"), ("taken/more", "already"), ("a b", "not allow")]
+)
+def test_a_bad_branch_is_refused_before_any_launch(job, name, message):
+    commit(job)
+    git(job, "branch", "taken")
+    with pytest.raises(FlopsanError, match=message):
+        job.optimize(branch=name)
+    assert job.asked == []
+
+
+@pytest.mark.parametrize("count", [1, 3, 4, 6, 7, 8])
+def test_an_interrupted_run_resumes_and_asks_nothing_twice(job, count):
+    interrupt_at(job, count)
+    assert (job.source(), api.log(cwd=job.folder)["finished"]) == (SOURCE, False)
+    result = job.optimize(apply=True)
+    assert (result.resumed, result.speedup.ratio, job.source()) == (True, 10, FIXED)
+    assert job.asked == [
+        *("diagnose", "check a", "time a", "diagnose", "check b", "time b", "diagnose"),
+        *("time the result without a", "time the result"),
+    ]
+
+
+def test_a_run_starts_afresh_if_a_file_changed_or_it_is_told_to(job):
+    interrupt_at(job, 4)
+    job.write("train.py", f"# newer\n{SOURCE}")
+    assert not job.optimize().resumed
+    interrupt_at(job, len(job.asked) + 4)
+    assert not job.optimize(resume=False).resumed
+
+
+def test_a_run_that_another_process_is_at_is_not_taken_over(job):
+    interrupt_at(job, 4)
+    with held(store.find_run(None, job.folder)):
+        assert not job.optimize().resumed
+
+
+def test_a_file_edited_meanwhile_spoils_no_figure_and_is_not_overwritten(job):
+    job.meanwhile = lambda: job.asked and job.write("train.py", 'slow("work", 1)\n')
     with pytest.raises(FlopsanError, match=r"train\.py.*all\.patch"):
-        optimize_job(analysis, GivenGate(final=edit_meanwhile), REWRITES, LEVELS, True)
-    assert source_of(project) == "# newer work\n"
+        job.optimize(apply=True)
+    assert (job.source(), api.log(cwd=job.folder)["speedup"]) == ('slow("work", 1)\n', 10)
 
 
-def test_a_finding_offers_a_rewrite_only_if_that_would_apply(project, analysis):
-    assert (
-        confirm_rewrite(finding("fused-optimizer", 5), Tree(project.folder), REWRITES, Seen()).rewrite
-        == "fused-optimizer"
-    )
-    declined = confirm_rewrite(finding("fused-optimizer", 4), Tree(project.folder), REWRITES, Seen())
-    assert declined.rewrite is None
-    assert "No automatic rewrite" in declined.message
+def test_with_no_time_nothing_is_tried_and_the_result_says_what_was_left(job):
+    document = job.optimize(time_budget="0.0001 s").to_json()
+    assert (document["patch"], document["speedup"], document["untried"]) == (None, 1.0, ["a", "b"])
+    assert "--time-budget" in document["warnings"][-1]
+
+
+def test_the_log_opens_a_run_from_before_there_was_a_ledger(job):
+    run = job.optimize().analysis.folder
+    (run / "ledger.json").unlink()
+    document = store.read_document(run, "optimization")
+    later = ["number", "option", "attempt", "on_top_of", "sites", "predicted_ns", "saved_ns"]
+    document["candidates"] = [
+        {key: each[key] for key in each if key not in later} for each in document["candidates"]
+    ]
+    store.write_document(run, "optimization", document)
+    assert "2  kept    b   faster 5.00x" in job.flopsan("log").stdout
+
+
+def test_a_finding_offers_a_rewrite_only_if_that_would_apply(job, pretend):
+    rewrites, (first, _) = {"a": pretend.rewrite("a")}, pretend.findings(SOURCE.encode())
+    assert confirm_rewrite(first, Tree(job.folder), rewrites, Seen()).rewrite == "a"
+    declined = confirm_rewrite(first, Tree(job.folder, {"train.py": FIXED.encode()}), rewrites, Seen())
+    assert (declined.rewrite, "No automatic rewrite" in declined.message) == (None, True)

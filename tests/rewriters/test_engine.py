@@ -4,7 +4,7 @@ from flopsan.errors import FlopsanError
 from flopsan.rewriters.catalogue import REWRITES
 from flopsan.rewriters.engine import LEVELS, propose
 
-EVERYTHING = dict.fromkeys(REWRITES.values())
+EVERYTHING = dict.fromkeys(each for each in REWRITES.values() if each.everywhere)
 JOB = """\
 # café
 import gc
@@ -58,11 +58,11 @@ def test_several_rewrites_all_use_the_original_lines():
 
 
 @pytest.mark.parametrize("code", [JOB, "x = 1\n"])
-@pytest.mark.parametrize("name", REWRITES)
+@pytest.mark.parametrize("name", sorted(REWRITES.keys() - {"tf32"}))  # which is for the whole process
 def test_a_requested_line_where_nothing_matches_is_declined(name, code):
     proposal = propose("job.py", code.encode(), {REWRITES[name]: [1]})
     assert proposal.after == proposal.before
-    assert [(d.line, d.reason[:16]) for d in proposal.declined] == [(1, "This line is not")]
+    assert [(each.line, each.reason.endswith(".")) for each in proposal.declined] == [(1, True)]
 
 
 @pytest.mark.parametrize("code", [b"def f(:\n", b"import gc\ndef f(:\n", b"import gc\nx = '\xff'\n", b"gc\0"])

@@ -6,7 +6,7 @@ import pytest
 
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.engine import Proposal
-from flopsan.rewriters.patch import apply_proposals, unified_diff
+from flopsan.rewriters.patch import apply_proposals, finish_applying, unified_diff
 
 
 @pytest.mark.parametrize("command", [["git", "apply"], ["patch", "-p1"]])
@@ -68,3 +68,21 @@ def test_a_failure_half_way_restores_the_files_already_written(tmp_path, monkeyp
     with pytest.raises(FlopsanError, match=r"Cannot write b\.py"):
         apply_proposals(tmp_path, wanted)
     assert contents(tmp_path) == {"a.py": b"old", "b.py": b"old"}
+
+
+def test_after_a_kill_between_two_files_the_next_command_writes_the_rest(tmp_path, monkeypatch):
+    wanted, replace, left = proposals(tmp_path, "a.py", "b.py"), os.replace, {}
+
+    def look_before_b(source, target):
+        if target.name == "b.py":
+            left.update(contents(tmp_path))
+        replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", look_before_b)
+        apply_proposals(tmp_path, wanted)
+    for name, data in left.items():
+        (tmp_path / name).write_bytes(data)
+    assert (left["a.py"], left["b.py"]) == (b"new", b"old")
+    finish_applying(tmp_path)
+    assert contents(tmp_path) == {"a.py": b"new", "b.py": b"new"}

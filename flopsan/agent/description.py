@@ -1,0 +1,213 @@
+"""A change in Markdown, fit for a pull request or a commit."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from flopsan import units
+from flopsan.agent.gate import Verdict
+from flopsan.agent.loop import Candidate
+from flopsan.agent.patches import Part
+from flopsan.rules.finding import Finding
+
+MEANINGS = {
+    "exact": "the same values are computed",
+    "rounding": "the same mathematics runs in another order, so the last bits may differ",
+    "precision": "a narrower number format is used",
+    "behaviour": "something visible changes",
+}
+COMPARED = (
+    "For the first steps both sides are kept on one path, and their inputs, outputs, losses, gradients, "
+    "updates and saved files are compared. A few free steps follow. Timing has launches of its own."
+)
+
+
+@dataclass(frozen=True)
+class Context:
+    explain: str
+    provenance: Mapping[str, Any]
+    job: str
+    folder: str  # where the job runs, within the project
+    flags: Sequence[str]  # for `flopsan verify`
+    variants: Sequence[str]
+    tests: Sequence[str]
+    candidates: Sequence[Candidate]
+
+
+def title(part: Part) -> str:
+    return "; ".join(dict.fromkeys(idea.rewrite.summary.rstrip(".") for idea in part.ideas))
+
+
+def describe_part(part: Part, patch: str, context: Context) -> str:
+    sections = [f"# {_text(title(part))}"]
+    for candidate, idea in part.members:
+        sections += ["## Cause", *dict.fromkeys(_text(each.message) for each in idea.findings)]
+        sections.append(
+            "\n".join(f"- {_place(each.file, each.line)}: {_text(each.reason)}" for each in idea.changes)
+        )
+        sections += ["## Evidence", *(_evidence(each, idea.basis.steps, context) for each in idea.findings)]
+        sections += _measurements(
+            candidate.verdict, candidate.checked_as, _basis(candidate, context), context
+        )
+        meaning = f"The level is `{idea.level}`: {MEANINGS[idea.level]}."
+        sections += ["## Trade-offs", f"{meaning} {idea.rewrite.trade_offs}".strip()]
+    level = part.members[-1][0].checked_as
+    return "\n\n".join([*sections, *_reproduction(patch, level, context)]) + "\n"
+
+
+def describe_all(parts: Sequence[Part], final: Verdict, patch: str, context: Context) -> str:
+    assert final.speedup
+    last = max((candidate for part in parts for candidate, _ in part.members), key=lambda each: each.number)
+    ideas = [(candidate, idea) for part in parts for candidate, idea in part.members]
+    rows = [
+        f"| {_text(idea.rewrite.summary)} | {idea.level} | {units.duration(idea.predicted_ns)} "
+        f"| {units.duration(saved_ns(candidate.verdict) or 0)}"
+        f"{', with the others' * (len(candidate.ideas) > 1)} |"
+        for candidate, idea in ideas
+    ]
+    findings = [(each, idea.basis.steps) for _, idea in ideas for each in idea.findings]
+    sections = [
+        f"# Make {_code(context.job)} {final.speedup.ratio:.2f} times as fast",
+        "\n".join(["| Change | Level | Predicted, at most | Saved of a step |", "|---|---|---|---|", *rows]),
+        "## Cause",
+        "\n".join(f"- {_place(each.file, each.line)}: {_text(each.message)}" for each, _ in findings),
+        "## Evidence",
+        *(_evidence(each, steps, context) for each, steps in findings),
+        *_measurements(
+            final, last.checked_as, "It was measured afresh, against the original.", context, last.verdict
+        ),
+        "## Trade-offs",
+        "\n".join(
+            dict.fromkeys(
+                f"- `{idea.rewrite.name}`: {MEANINGS[idea.level]}. {idea.rewrite.trade_offs}".strip()
+                for _, idea in ideas
+            )
+        ),
+        *_reproduction(patch, last.checked_as, context),
+    ]
+    return "\n\n".join(sections) + "\n"
+
+
+def commit_message(description: str) -> str:
+    """git takes a line that starts with # for a comment when the message is edited."""
+    heading, _, body = description.partition("\n")
+    subject = re.sub(r"\\(.)", r"\1", heading.removeprefix("# "))
+    return f"{subject}\n" + re.sub(r"(?m)^## (.+)$", lambda found: f"{found[1]}\n{'-' * len(found[1])}", body)
+
+
+def saved_ns(verdict: Verdict) -> int | None:
+    """Of a step."""
+    if not verdict.timing:
+        return None
+    before, after = (each.duration_ns // each.steps for each in (verdict.timing.before, verdict.timing.after))
+    return before - after
+
+
+def _evidence(finding: Finding, steps: int, context: Context) -> str:
+    cost = units.duration((finding.cost_ns or 0) / max(1, steps))
+    line = (
+        f"{_place(finding.file, finding.line)} (`{finding.rule}`) cost up to {cost}"
+        f"{' a step' * bool(steps)}, "
+        f"{units.percent(finding.share or 0)} of the time{f', over {steps} timed steps' * bool(steps)}."
+    )
+    if context.explain == "brief" or not finding.source:
+        return line
+    return f"{line}\n\n{_fenced(textwrap.dedent(finding.source), 'python')}"
+
+
+def _basis(candidate: Candidate, context: Context) -> str:
+    names = {each.number: each.name for each in context.candidates}
+    below = ", ".join(f"`{names[number]}`" for number in candidate.on_top_of)
+    together = f" It was too small to prove alone, so these figures are of `{candidate.name}`." * (
+        len(candidate.ideas) > 1
+    )
+    return f"It was measured {f'with {below} on both sides' if below else 'against the original'}.{together}"
+
+
+def _measurements(
+    verdict: Verdict, level: str, basis: str, context: Context, checked: Verdict | None = None
+) -> Iterator[str]:
+    parity, timing = (checked or verdict).parity, verdict.timing
+    assert timing
+    speedup, sides = timing.speedup, (timing.before, timing.after)
+    sentences = [f"The results match the original's, within the limits of the level `{level}`."]
+    sentences += [f"So do those with {_code(each)}." for each in context.variants]
+    sentences += [COMPARED] * (context.explain == "full")
+    sentences += map(_text, parity.notes if parity else ())
+    if parity and parity.not_reached:
+        sentences.append(f"Not reached, and so not compared: {', '.join(parity.not_reached)}.")
+    if context.tests:
+        sentences.append(f"It breaks none of {', '.join(map(_code, context.tests))}.")
+    yield from ("## Parity", " ".join(sentences))
+    steps = " to ".join(units.duration(each.duration_ns / each.steps) for each in sides)
+    sentences = [
+        f"A step went from {steps}. The speedup is **{speedup.ratio:.2f}x** "
+        f"(95% interval {speedup.low:.2f} to {speedup.high:.2f}).",
+        basis,
+    ]
+    if timing.before.startup_ns:
+        repaid = f", which {timing.break_even_steps:,} steps repay" if timing.break_even_steps else ""
+        sentences.append(
+            f"Start-up went from {' to '.join(units.duration(each.startup_ns) for each in sides)}{repaid}."
+        )
+    yield from ("## Timing", " ".join(sentences))
+    memory = f"The host's peak went from {' to '.join(units.size(each.host_bytes) for each in sides)}"
+    if timing.before.device_bytes:
+        memory += f", and the device's from {' to '.join(units.size(each.device_bytes) for each in sides)}"
+    yield from ("## Memory", f"{memory}.")
+
+
+def _reproduction(patch: str, level: str, context: Context) -> Iterator[str]:
+    provenance = context.provenance
+    hardware, versions = provenance.get("hardware", {}), provenance.get("versions", {})
+    machine = (
+        hardware.get("gpu")
+        or f"{hardware.get('cpu')}, {hardware.get('threads')} of {hardware.get('cores')} cores"
+    )
+    commit = provenance.get("commit")
+    where = (
+        f", at commit {commit[:12]}{' with uncommitted edits' * bool(provenance.get('dirty'))}"
+        if commit
+        else ""
+    )
+    variants = (word for each in context.variants for word in ("--variant", each))
+    command = shlex.join(["flopsan", "verify", "--patch", patch, "--level", level, *context.flags, *variants])
+    there = f"cd {shlex.quote(context.folder)}\n" * (context.folder != ".")
+    yield "## To reproduce"
+    yield _text(
+        f"Measured on {machine}, with torch {versions.get('torch')} "
+        f"and flopsan {versions.get('flopsan')}{where}."
+    )
+    yield _fenced(f"{there}{command} -- {context.job}", "")
+
+
+def _place(file: str | None, line: int | None) -> str:
+    return _code(f"{file}:{line}")
+
+
+def _fence(text: str, least: int) -> str:
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
+
+
+def _fenced(text: str, language: str) -> str:
+    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+
+
+def _code(text: str) -> str:
+    text = " ".join(text.splitlines()).replace("|", "\N{BROKEN BAR}")
+    pad = " " * ("`" in text)
+    return f"{_fence(text, 1)}{pad}{text}{pad}{_fence(text, 1)}"
+
+
+def _text(sentence: str) -> str:
+    """Code in it is already between backticks. Outside them, nothing may turn into markup or a mention."""
+    pieces = re.split(r"(`[^`]+`)", " ".join(sentence.split()))
+    return "".join(
+        each if at % 2 else re.sub(r"([\\`*<>\[\]|@]|\b_+|_+\b)", r"\\\1", each)
+        for at, each in enumerate(pieces)
+    )

@@ -1,0 +1,104 @@
+"""An idea is one rewrite at the sites of some findings, made on one version of the project."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from flopsan.agent.candidates import Tree, proposals_for
+from flopsan.rewriters.engine import LEVELS, Change, Proposal, Rewrite
+from flopsan.rewriters.line_map import LineMap
+from flopsan.rewriters.seen import Seen
+from flopsan.rules.finding import Finding
+
+
+@dataclass(frozen=True)
+class Diagnosed:
+    """A version of the project, and what a run of it showed."""
+
+    tree: Tree
+    seen: Seen  # its findings include those that are too small for a report
+    steps: int
+
+    def on(self, tree: Tree) -> Diagnosed:
+        """The same findings, at their lines in another version."""
+        seen = self.seen
+        for file in {*self.tree.edits, *tree.edits}:
+            if self.tree.read(file) != tree.read(file):
+                seen = seen.moved(file, LineMap(self.tree.read(file), tree.read(file)))
+        return Diagnosed(tree, seen, self.steps)
+
+    def only(self, findings: Iterable[Finding]) -> Diagnosed:
+        return replace(self, seen=replace(self.seen, findings=tuple(findings)))
+
+
+@dataclass(frozen=True, eq=False)
+class Idea:
+    rewrite: Rewrite
+    option: str
+    basis: Diagnosed  # with only its own findings
+    proposals: tuple[Proposal, ...]
+    level: str
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.basis.seen.findings
+
+    @property
+    def changes(self) -> list[Change]:
+        return [change for each in self.proposals for change in each.changes]
+
+    @property
+    def tree(self) -> Tree:
+        return self.basis.tree.with_proposals(self.proposals)
+
+    @property
+    def share(self) -> float:
+        return sum(each.share or 0.0 for each in self.findings)
+
+    @property
+    def predicted_ns(self) -> int:
+        """The most that it could save of a step."""
+        return sum(each.cost_ns or 0 for each in self.findings) // max(1, self.basis.steps)
+
+    @cached_property
+    def signature(self) -> tuple[str, ...]:
+        """The same for the same edit, whichever findings led to it and whatever else has changed."""
+        lines = [self.rewrite.name]
+        for each in self.proposals:
+            old, new = (text.decode("latin-1").splitlines() for text in (each.before, each.after))
+            edited = (line for line in difflib.unified_diff(old, new, each.file, n=0) if line[0] in "+-")
+            lines += ["".join(line.split()) for line in edited if "import " not in line]
+        return tuple(lines)
+
+    def on(self, tree: Tree) -> Idea | None:
+        """Made anew on another version. None if it needs a change that this one lacks."""
+        if tree.edits == self.basis.tree.edits:
+            return self
+        again = idea_of(self.basis.on(tree), self.rewrite, self.option)
+        return replace(again, level=self.level) if again and len(again.changes) == len(self.changes) else None
+
+
+def idea_of(basis: Diagnosed, rewrite: Rewrite, option: str) -> Idea | None:
+    """None if the rewrite declines at every one of the findings."""
+    proposals = proposals_for(basis.seen.findings, rewrite, basis.tree, basis.seen, option)
+    changed = tuple(each for each in proposals if each.changes)
+    levels = [change.level for each in changed for change in each.changes]
+    return Idea(rewrite, option, basis, changed, widest(levels)) if changed else None
+
+
+def widest(levels: Iterable[str]) -> str:
+    return max(levels, key=LEVELS.index)
+
+
+def stacked(ideas: Sequence[Idea], tree: Tree) -> list[Idea] | None:
+    """Each made anew on the one before. None if one of them then fails to apply."""
+    result = []
+    for idea in ideas:
+        if (again := idea.on(tree)) is None:
+            return None
+        result.append(again)
+        tree = again.tree
+    return result

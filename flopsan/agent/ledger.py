@@ -1,0 +1,85 @@
+"""The ledger of a run of `optimize`: every candidate for the reader, and every answer for a resumed run."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from flopsan.agent.gate import Verdict
+from flopsan.errors import FlopsanError
+from flopsan.runtime import store
+from flopsan.runtime.job import find_root
+from flopsan.runtime.schema import SCHEMA_VERSION
+
+
+@dataclass
+class Ledger:
+    identity: str  # of the job, its options and its contract
+    bench: dict[str, Any]  # how the job is run again
+    finished: bool = False
+    spent_s: float = 0.0
+    # Both by a digest of the question.
+    verdicts: dict[str, Verdict | None] = field(default_factory=dict)
+    diagnoses: dict[str, str | None] = field(default_factory=dict)  # a folder within the run
+    durations_s: dict[str, float] = field(default_factory=dict)  # the latest, for each kind of question
+    warnings: list[str] = field(default_factory=list)
+    candidates: list[dict[str, Any]] = field(default_factory=list)
+
+    def write(self, run: Path) -> None:
+        store.write_document(run, "ledger", msgspec.to_builtins(self))
+
+
+@contextlib.contextmanager
+def held(run: Path) -> Iterator[bool]:
+    """Whether this process is the only one at work on a run. A kill lets go of it."""
+    with (run / "ledger.lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            yield not isinstance(error, BlockingIOError)  # some shared file systems have no locks
+        else:
+            yield True
+
+
+def _with_ledgers(root: Path) -> list[Path]:
+    runs = root / store.FOLDER / "runs"
+    paths = (path for name in ("ledger", "optimization") for path in runs.glob(f"*/{name}.json"))
+    return sorted({path.parent for path in paths}, key=store.age, reverse=True)
+
+
+def unfinished(root: Path, identity: str) -> tuple[Path, Ledger] | None:
+    """The latest run of this job, if it was cut short."""
+    for run in _with_ledgers(root):
+        with contextlib.suppress(FlopsanError, msgspec.ValidationError):
+            if (document := store.read_document(run, "ledger")).get("identity") == identity:
+                ledger = msgspec.convert(document, Ledger)
+                return None if ledger.finished else (run, ledger)
+    return None
+
+
+def read_log(name: str | None, cwd: Path) -> dict[str, Any]:
+    """What `flopsan log --format json` prints. With no name, of the latest run that has a ledger."""
+    runs = [store.find_run(name, cwd)] if name else _with_ledgers(find_root(cwd.resolve()))
+    run = runs[0] if runs else store.find_run(None, cwd)
+    ledger, result = (
+        store.read_document(run, each) if (run / f"{each}.json").exists() else {}
+        for each in ("ledger", "optimization")
+    )
+    provenance = store.read_document(run, "run")
+    return {
+        "schema_version": SCHEMA_VERSION,
+        "run": run.name,
+        "job": store.read_document(run, "analysis").get("job"),
+        "finished": bool(result) or not ledger,
+        **{key: result.get(key) for key in ("speedup", "interval", "patch", "applied")},
+        "provenance": {
+            key: value for key, value in provenance.items() if key not in ("schema_version", "run")
+        },
+        "candidates": result.get("candidates") or ledger.get("candidates") or [],
+    }

@@ -1,0 +1,311 @@
+"""The decisions of `flopsan optimize`: what to try next, what to keep, and when to stop.
+
+It launches nothing itself. Given the same answers it makes the same decisions, which is how a run resumes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from flopsan.agent.candidates import Rewrites, Tree, rewrites_for
+from flopsan.agent.contract import Contract
+from flopsan.agent.gate import Verdict
+from flopsan.agent.ideas import Diagnosed, Idea, idea_of, stacked, widest
+from flopsan.agent.timing import WORTH_A_PATCH
+from flopsan.rewriters.engine import LEVELS
+
+# After these verdicts one site may be to blame, so the sites of a rewrite are tried singly.
+WORTH_SPLITTING = ("parity-failed", "unverified", "job-failed", "over-budget")
+# Even all of a smaller share of a step would be lost in the noise of one comparison.
+PROVABLE_SHARE = 0.04
+LEAST_SHARE = 1 - 1 / WORTH_A_PATCH
+MOST_OPTIONS = 3
+# An option that gives back this much of the predicted cost leaves too little for another to win.
+ENOUGH_OF_THE_COST = 0.75
+MOST_CANDIDATES = 60
+
+
+class OutOfTime(Exception):
+    """The budget has no room for another launch."""
+
+
+@dataclass
+class Candidate:
+    """One question to the gate."""
+
+    number: int
+    ideas: Sequence[Idea]  # several if they were tried together
+    on_top_of: tuple[int, ...]  # the candidates that had been kept
+    checked_as: str  # the level of its parity check
+    verdict: Verdict
+    attempt: str  # "first", "again" or "together"
+    kept: bool = False
+
+    @property
+    def name(self) -> str:
+        return "+".join(dict.fromkeys(each.rewrite.name for each in self.ideas))
+
+    @property
+    def ratio(self) -> float:
+        return self.verdict.speedup.ratio if self.verdict.speedup else 1.0
+
+
+class Trials(Protocol):
+    """All but `confirm` may raise `OutOfTime`."""
+
+    def diagnose(self, tree: Tree) -> Diagnosed | None: ...
+
+    def judge(self, before: Tree, after: Tree, name: str, level: str) -> Verdict: ...
+
+    def check(self, tree: Tree, name: str, level: str) -> Verdict | None: ...
+
+    def time(self, before: Tree, after: Tree, name: str) -> Verdict: ...
+
+    def confirm(self, tree: Tree, level: str) -> Verdict: ...
+
+    def note(self, candidates: Sequence[Candidate], is_final: bool = False) -> None: ...
+
+
+@dataclass
+class Loop:
+    trials: Trials
+    rewrites: Rewrites
+    contract: Contract
+    original: Diagnosed
+    candidates: list[Candidate] = field(default_factory=list)
+    final: Verdict | None = None
+    untried: list[Idea] = field(default_factory=list)  # for want of time
+    out_of_time: bool = False
+
+    def __post_init__(self) -> None:
+        self.latest, self.tree = self.original, self.original.tree
+        self._tried: dict[tuple[str, ...], list[Candidate]] = {}
+        self._ideas = self._ideas_of(self.latest)
+
+    @property
+    def kept(self) -> list[Candidate]:
+        return [each for each in self.candidates if each.kept]
+
+    def run(self) -> None:
+        try:
+            while self._try_new() or self._try_again() or self._try_together():
+                self.trials.note(self.candidates)
+                self._move_to(self.latest.on(self.tree))
+                if diagnosed := self.trials.diagnose(self.tree):
+                    self._move_to(diagnosed)
+            self._drop_the_idle()
+        except OutOfTime:
+            self.out_of_time = True
+            self.untried = [
+                each for each in self._ideas if not self._history(each) and each.share > LEAST_SHARE
+            ]
+        self._confirm()
+        self.trials.note(self.candidates, is_final=True)
+
+    def _move_to(self, diagnosed: Diagnosed) -> None:
+        self.latest, self._ideas = diagnosed, self._ideas_of(diagnosed)
+
+    def _ideas_of(self, diagnosed: Diagnosed) -> list[Idea]:
+        """One for each rewrite, at all findings that it can fix and has not failed at. Costliest first."""
+        by_rewrite: dict[str, list[Idea]] = {}
+        for finding in diagnosed.seen.findings:
+            for rewrite in rewrites_for(finding, self.rewrites):
+                option = next(iter(rewrite.options(diagnosed.seen)), "")
+                if idea := idea_of(diagnosed.only([finding]), rewrite, option):
+                    by_rewrite.setdefault(rewrite.name, []).append(idea)
+        ideas = []
+        for singles in by_rewrite.values():
+            # A site that is not allowed, or has failed, must not take the others down with it.
+            apart = [each for each in singles if self._forbidden(each) or self._has_failed(each)]
+            rest = [each for each in singles if each not in apart]
+            ideas += apart + rest[:1] * (len(rest) == 1)
+            if len(rest) > 1:
+                findings = (finding for each in rest for finding in each.findings)
+                ideas += filter(None, [idea_of(diagnosed.only(findings), rest[0].rewrite, rest[0].option)])
+        return sorted(ideas, key=lambda each: (each.rewrite.goes_last, -each.share))
+
+    def _history(self, idea: Idea) -> list[Candidate]:
+        return self._tried.get(idea.signature, [])
+
+    def _has_failed(self, idea: Idea) -> bool:
+        return any(each.verdict.name in WORTH_SPLITTING for each in self._history(idea))
+
+    def _lost_narrowly(self, idea: Idea) -> bool:
+        verdict = history[-1].verdict if (history := self._history(idea)) else None
+        return bool(
+            verdict
+            and verdict.name == "no-change"
+            and verdict.speedup
+            and verdict.speedup.high > WORTH_A_PATCH
+        )
+
+    def _forbidden(self, idea: Idea) -> str | None:
+        if LEVELS.index(idea.level) > LEVELS.index(self.contract.level):
+            return f"pass --level {idea.level} to allow it"
+        outside = [each.file for each in idea.proposals if not self.contract.allows(each.file)]
+        return f"the contract's `files` leaves out {outside[0]}" if outside else None
+
+    def _try_new(self) -> bool:
+        new = (each for each in self._ideas if each.share >= PROVABLE_SHARE and not self._history(each))
+        return any(map(self._try, new))
+
+    def _try(self, idea: Idea) -> bool:
+        """Its few best options, and if all fail, its sites singly."""
+        tried: list[Candidate] = []
+        try:
+            for option in self._options(idea):
+                tried.append(candidate := self._gate([option], "first"))
+                saved = 1 - 1 / candidate.ratio if candidate.verdict.name == "faster" else 0.0
+                is_wrong = candidate.verdict.name in ("out-of-scope", "parity-failed", "unverified")
+                if is_wrong or saved >= ENOUGH_OF_THE_COST * idea.share:
+                    break
+        finally:  # the budget may end between two options
+            won = self._keep_the_best(tried)
+        if won or len(idea.findings) == 1 or tried[0].verdict.name not in WORTH_SPLITTING:
+            return won
+        singles = (idea_of(idea.basis.only([each]), idea.rewrite, idea.option) for each in idea.findings)
+        apart = [each for each in singles if each]
+        position = self._ideas.index(idea) + 1
+        self._ideas[position:position] = apart
+        return False
+
+    def _options(self, idea: Idea) -> Iterator[Idea]:
+        yield idea
+        for option in idea.rewrite.options(idea.basis.seen)[1:MOST_OPTIONS]:
+            other = idea_of(idea.basis, idea.rewrite, option)
+            if other and not self._history(other):
+                yield other
+
+    def _keep_the_best(self, tried: Sequence[Candidate]) -> bool:
+        """A later option must be clearly better than an earlier one."""
+        faster = [each for each in tried if each.verdict.name == "faster"]
+        if not faster:
+            return False
+        best = faster[0]
+        for each in faster[1:]:
+            if best.verdict.speedup and each.ratio > best.verdict.speedup.high:
+                best = each
+        for each in faster:
+            if each is not best:
+                each.verdict = replace(each.verdict, reason=f"candidate {best.number} does as well or better")
+        best.kept, self.tree = True, best.ideas[-1].tree
+        return True
+
+    def _try_again(self) -> bool:
+        """In a shorter step, the same saving stands out more."""
+        for idea in self._ideas:
+            history = self._history(idea)
+            is_due = len(history) == 1 and len(history[0].on_top_of) < len(self.kept)
+            if is_due and self._lost_narrowly(idea) and self._keep_the_best([self._gate([idea], "again")]):
+                return True
+        return False
+
+    def _try_together(self) -> bool:
+        small = [
+            each
+            for each in self._ideas
+            if (self._lost_narrowly(each) or not self._history(each)) and not self._forbidden(each)
+        ]
+        if not self._is_worth_pooling(small):
+            return False
+        candidate = self._gate(self._pooled(small), "together" if len(small) > 1 else "first")
+        if candidate.verdict.name in WORTH_SPLITTING and len(small) > 1:
+            sound = [each for each in small if self._is_sound(each)]
+            if len(sound) < len(small) and sound and sum(each.share for each in sound) >= LEAST_SHARE:
+                candidate = self._gate(self._pooled(sound), "together" if len(sound) > 1 else "first")
+        return self._keep_the_best([candidate])
+
+    def _is_worth_pooling(self, ideas: Sequence[Idea]) -> bool:
+        histories = [self._history(each) for each in ideas]
+        were_pooled = all(any(each.attempt == "together" for each in history) for history in histories)
+        is_new = not all(histories) or (len(ideas) > 1 and not were_pooled)
+        return is_new and sum(each.share for each in ideas) >= LEAST_SHARE
+
+    def _pooled(self, ideas: Sequence[Idea]) -> list[Idea]:
+        pool = [ideas[0]]
+        for idea in ideas[1:]:
+            pool += filter(None, [idea.on(pool[-1].tree)])
+        return pool
+
+    def _is_sound(self, idea: Idea) -> bool:
+        if verdict := self.trials.check(idea.tree, idea.rewrite.name, self._level([idea])):
+            self._record([idea], verdict, "first")
+        return verdict is None
+
+    def _level(self, ideas: Sequence[Idea]) -> str:
+        """An exact change may lead torch to another kernel, so it gets rounding's limits where allowed."""
+        least = "exact" if self.contract.level == "exact" else "rounding"
+        return widest(
+            [least, *(each.level for one in self.kept for each in one.ideas), *(each.level for each in ideas)]
+        )
+
+    def _gate(self, ideas: Sequence[Idea], attempt: str) -> Candidate:
+        if len(self.candidates) >= MOST_CANDIDATES:
+            raise OutOfTime
+        if reason := self._forbidden(ideas[0]):
+            return self._record(ideas, Verdict("out-of-scope", reason), attempt)
+        name = "+".join(each.rewrite.name for each in ideas)
+        verdict = self.trials.judge(self.tree, ideas[-1].tree, name, self._level(ideas))
+        wider = ideas[0].rewrite.otherwise if len(ideas) == 1 else None
+        if (
+            verdict.name == "parity-failed"
+            and wider
+            and LEVELS.index(wider) > LEVELS.index(self._level(ideas))
+        ):
+            ideas = [replace(ideas[0], level=wider)]
+            if reason := self._forbidden(ideas[0]):
+                verdict = replace(verdict, name="out-of-scope", reason=f"{verdict.reason}; {reason}")
+            else:
+                verdict = self.trials.judge(self.tree, ideas[0].tree, name, wider)
+        return self._record(ideas, verdict, attempt)
+
+    def _record(self, ideas: Sequence[Idea], verdict: Verdict, attempt: str) -> Candidate:
+        below = tuple(each.number for each in self.kept)
+        candidate = Candidate(len(self.candidates) + 1, ideas, below, self._level(ideas), verdict, attempt)
+        self.candidates.append(candidate)
+        for idea in ideas:
+            self._tried.setdefault(idea.signature, []).append(candidate)
+        self.trials.note(self.candidates)
+        return candidate
+
+    def _without(self, dropped: Candidate) -> Tree | None:
+        others = itertools.chain.from_iterable(each.ideas for each in self.kept if each is not dropped)
+        ideas = stacked(list(others), self.original.tree)
+        return None if ideas is None else ideas[-1].tree if ideas else self.original.tree
+
+    def _drop_the_idle(self) -> None:
+        """A later change may have taken away the cost that an earlier one was kept for."""
+        for candidate in self.kept[:-1]:
+            if (without := self._without(candidate)) is None:
+                continue
+            verdict = self.trials.time(without, self.tree, f"the result without {candidate.name}")
+            is_idle = (
+                verdict.name in ("no-change", "slower")
+                and verdict.speedup
+                and verdict.speedup.ratio < WORTH_A_PATCH
+            )
+            if is_idle and not self.trials.check(without, "the rest", self._level([])):
+                self._drop(candidate, verdict, "after the later changes")
+                self.tree = without
+
+    def _drop(self, candidate: Candidate, verdict: Verdict, when: str) -> None:
+        candidate.kept = False
+        reason = f"{when}: {verdict.reason}"
+        candidate.verdict = replace(verdict, reason=reason, parity=candidate.verdict.parity)
+        self.trials.note(self.candidates)
+
+    def _confirm(self) -> None:
+        """The figures that chose the candidates are the lucky ones, so the one reported is a new one."""
+        while self.kept:
+            verdict = self.trials.confirm(self.tree, self._level([]))
+            if verdict.name == "faster":
+                self.final = verdict
+                return
+            # Memory and start-up may add up to too much, though no single change added much.
+            without = None if verdict.name == "no-change" else self._without(self.kept[-1])
+            for candidate in self.kept[-1:] if without else self.kept:
+                self._drop(candidate, verdict, "measured again")
+            self.tree = without or self.original.tree

@@ -1,0 +1,177 @@
+"""The result of `optimize`, and the files that it leaves in its run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flopsan.agent.analysis import Analysis
+from flopsan.agent.candidates import Tree
+from flopsan.agent.description import Context, describe_all, describe_part, saved_ns
+from flopsan.agent.gate import Verdict
+from flopsan.agent.ideas import Idea, widest
+from flopsan.agent.loop import Candidate, Loop
+from flopsan.agent.observations import digest
+from flopsan.agent.patches import Part, diff_of, parts_of
+from flopsan.agent.speedup import Speedup
+from flopsan.rules.finding import Finding
+from flopsan.runtime.schema import SCHEMA_VERSION
+
+UNCHANGED = {"speedup": 1.0, "interval": [1.0, 1.0]}
+
+
+@dataclass(frozen=True)
+class Patch:
+    part: Part
+    path: Path
+    description: Path
+    commit: str | None = None
+
+
+@dataclass(frozen=True)
+class Optimization:
+    analysis: Analysis
+    candidates: tuple[dict[str, Any], ...]  # as the ledger has them
+    final: Verdict | None  # of all that was kept, measured afresh
+    patch: Path | None
+    patches: tuple[Patch, ...]
+    remaining: tuple[Finding, ...]  # of the last diagnosis
+    untried: tuple[str, ...]  # the rewrites that the budget had no room for
+    warnings: tuple[str, ...]
+    explain: str = "normal"
+    resumed: bool = False
+    applied: bool = False
+    branch: str | None = None
+
+    @property
+    def speedup(self) -> Speedup | None:
+        return self.final.speedup if self.final else None
+
+    def to_json(self) -> dict[str, Any]:
+        """What `--format json` prints."""
+
+        def relative(path: Path | None) -> str | None:
+            return path.relative_to(self.analysis.root).as_posix() if path else None
+
+        final = self.final.to_json() if self.final else UNCHANGED
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "run": self.analysis.folder.name,
+            **{key: final.get(key) for key in ("speedup", "interval", "before", "after", "break_even_steps")},
+            "patch": relative(self.patch),
+            "description": relative(self.patch and self.patch.with_suffix(".md")),
+            "patches": [
+                {
+                    "rewrite": each.part.name,
+                    "candidates": sorted({candidate.number for candidate, _ in each.part.members}),
+                    "patch": relative(each.path),
+                    "description": relative(each.description),
+                    "commit": each.commit,
+                }
+                for each in self.patches
+            ],
+            "applied": self.applied,
+            "branch": self.branch,
+            "resumed": self.resumed,
+            "candidates": list(self.candidates),
+            "untried": list(self.untried),
+            "remaining": [asdict(each) for each in self.remaining],
+            "warnings": list(self.warnings),
+        }
+
+
+class Entries:
+    """Candidates as the ledger keeps them. Each one's patch is written when it is first seen."""
+
+    def __init__(self, run: Path, original: Tree) -> None:
+        self._run, self._original = run, original
+        self._fixed: dict[int, dict[str, Any]] = {}
+
+    def __call__(self, candidates: Sequence[Candidate]) -> list[dict[str, Any]]:
+        for each in candidates:
+            if each.number not in self._fixed:
+                self._fixed[each.number] = self._provenance(each)
+        return [
+            {
+                **self._fixed[each.number],
+                **each.verdict.to_json(),
+                "saved_ns": saved_ns(each.verdict),
+                "kept": each.kept,
+            }
+            for each in candidates
+        ]
+
+    def _provenance(self, candidate: Candidate) -> dict[str, Any]:
+        ideas, original = candidate.ideas, self._original
+        alone = ideas[0].on(original) if len(ideas) == 1 else None
+        # It applies to the original, so one that needs earlier changes includes them.
+        diff = diff_of(original, (alone or ideas[-1]).tree)
+        path = self._run / f"{candidate.number}-{candidate.name[:100]}.patch".replace("/", "_")
+        path.write_bytes(diff)
+        return {
+            "number": candidate.number,
+            "rewrite": candidate.name,
+            "option": ideas[0].option or None,
+            "rule": ideas[0].rewrite.rule,
+            "level": widest(each.level for each in ideas),
+            "attempt": candidate.attempt,
+            "on_top_of": list(candidate.on_top_of),
+            "findings": [finding.id for each in ideas for finding in each.findings],
+            "sites": [site for each in ideas for site in self._sites(each)],
+            "predicted_ns": sum(each.predicted_ns for each in ideas),
+            "predicted_share": sum(each.share for each in ideas),
+            "patch": path.relative_to(original.root).as_posix(),
+            "patch_sha256": digest(diff),
+        }
+
+    def _sites(self, idea: Idea) -> list[dict[str, Any]]:
+        """At their lines in the original."""
+        steps = max(1, idea.basis.steps)
+        return [
+            {
+                "finding": each.id,
+                "rule": each.rule,
+                "file": each.file,
+                "line": each.line,
+                "predicted_ns": (each.cost_ns or 0) // steps,
+            }
+            for each in idea.basis.on(self._original).seen.findings
+        ]
+
+
+def write_patches(run: Path, loop: Loop, context: Context, cwd: Path) -> tuple[Path, tuple[Patch, ...]]:
+    """Returns the patch with everything, and one for each independent change."""
+    assert loop.final
+    original, whole = loop.original.tree, run / "all.patch"
+    parts, patches = parts_of(loop.kept, original, loop.tree), []
+
+    def named(path: Path) -> str:
+        return Path(*[".."] * len(cwd.parts), path.relative_to(original.root)).as_posix()
+
+    (run / "patches").mkdir(exist_ok=True)
+    for number, part in enumerate(parts, 1):
+        stem = f"{number:02}-{part.name[:100]}".replace("/", "_")
+        patch = Patch(part, run / "patches" / f"{stem}.patch", run / "patches" / f"{stem}.md")
+        patch.path.write_bytes(
+            diff_of(original, part.tree, [each.tree for each in parts if each is not part])
+        )
+        _write_text(patch.description, describe_part(part, named(patch.path), context))
+        patches.append(patch)
+    whole.write_bytes(diff_of(original, loop.tree))
+    _write_text(whole.with_suffix(".md"), describe_all(parts, loop.final, named(whole), context))
+    return whole, tuple(patches)
+
+
+def _write_text(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8", errors="replace")
+
+
+def remaining(loop: Loop, applied: bool) -> tuple[Finding, ...]:
+    """What is left to do by hand, at its lines in the user's files."""
+    tried = {finding.id for each in loop.candidates for idea in each.ideas for finding in idea.findings}
+    findings = loop.latest.on(loop.tree if applied else loop.original.tree).seen.findings
+    return tuple(
+        replace(each, rewrite=None) for each in findings if not each.rewrite and each.id not in tried
+    )

@@ -1,0 +1,146 @@
+"""Answers the loop's questions: from the ledger if they were asked before, and else by running the job."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from flopsan.agent.candidates import Tree
+from flopsan.agent.gate import Gate, Verdict
+from flopsan.agent.ideas import Diagnosed
+from flopsan.agent.ledger import Ledger
+from flopsan.agent.loop import Candidate, OutOfTime
+from flopsan.agent.observations import digest, read_seen
+from flopsan.agent.sameness import Parity
+from flopsan.errors import FlopsanError, JobError
+from flopsan.rewriters.engine import Proposal
+from flopsan.runtime import revisions, store
+
+# Until one has been timed, a verdict is taken to last as long as this many diagnoses.
+DIAGNOSES_A_VERDICT = 2
+
+
+class EditedMeanwhile(Mapping[str, bytes]):
+    """The files that the user has changed since the run began, as they were. Every launch gets these."""
+
+    def __init__(self, original: Tree) -> None:
+        self._original = original
+
+    def __getitem__(self, file: str) -> bytes:
+        return self._original.edits[file]
+
+    def __iter__(self) -> Iterator[str]:
+        root = self._original.root
+        return (file for file, data in self._original.edits.items() if revisions.on_disk(root, file) != data)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def differences(original: Tree, tree: Tree) -> list[Proposal]:
+    pairs = ((file, original.read(file), after) for file, after in sorted(tree.edits.items()))
+    return [Proposal(file, before, after, (), ()) for file, before, after in pairs if before != after]
+
+
+def read_diagnosed(folder: Path, tree: Tree) -> Diagnosed:
+    return Diagnosed(tree, read_seen(folder), store.read_document(folder, "analysis")["steps"])
+
+
+@dataclass
+class JobTrials:
+    run: Path
+    original: Tree
+    gate: Gate
+    analyze: Callable[[Path, Mapping[str, bytes]], object]  # into a folder, with edits
+    describe: Callable[[Sequence[Candidate]], list[dict[str, object]]]
+    ledger: Ledger
+    budget_s: float
+
+    def __post_init__(self) -> None:
+        self._began_s = time.monotonic() - self.ledger.spent_s
+
+    def diagnose(self, tree: Tree) -> Diagnosed | None:
+        key, known = self._key("diagnose", tree), self.ledger.diagnoses
+        if key not in known:
+            folder = self.run / "diagnoses" / str(len(known) + 1)
+            with self._spending("diagnose"):
+                try:
+                    self.analyze(folder, {each.file: each.after for each in differences(self.original, tree)})
+                    known[key] = folder.relative_to(self.run).as_posix()
+                except FlopsanError as error:
+                    known[key] = None
+                    self.ledger.warnings.append(f"The edited job could not be diagnosed again: {error}")
+        return read_diagnosed(self.run / name, tree) if (name := known[key]) else None
+
+    def judge(self, before: Tree, after: Tree, name: str, level: str) -> Verdict:
+        sides = (differences(self.original, before), differences(self.original, after))
+        verdict = self._ask("judge", level, (before, after), lambda: self.gate.judge(*sides, name, level))
+        assert verdict
+        self.ledger.verdicts[self._key(f"check {level}", after)] = None if verdict.timing else verdict
+        return verdict
+
+    def check(self, tree: Tree, name: str, level: str) -> Verdict | None:
+        edited = differences(self.original, tree)
+        return self._ask("check", level, (tree,), lambda: self.gate.check(edited, name, level))
+
+    def time(self, before: Tree, after: Tree, name: str, kind: str = "time") -> Verdict:
+        def ask() -> Verdict:
+            sides = (differences(self.original, before), differences(self.original, after))
+            try:
+                return self.gate.time(*sides, name, self._parity())
+            except JobError as error:
+                return Verdict("job-failed", str(error))
+
+        verdict = self._ask(kind, "", (before, after), ask)
+        assert verdict
+        return verdict
+
+    def confirm(self, tree: Tree, level: str) -> Verdict:
+        self.budget_s = float("inf")  # the room for this was kept all along
+        return self.check(tree, "the result", level) or self.time(
+            self.original, tree, "the result", "confirm"
+        )
+
+    def note(self, candidates: Sequence[Candidate], is_final: bool = False) -> None:
+        if is_final or len(candidates) >= len(self.ledger.candidates):  # or a resumed run is catching up
+            self.ledger.candidates = self.describe(candidates)
+            self.ledger.write(self.run)
+
+    def _parity(self) -> Parity:
+        """Only the job's length, which decides whether a longer start-up is repaid."""
+        lengths = (
+            each.parity.planned_steps for each in self.ledger.verdicts.values() if each and each.parity
+        )
+        return replace(Parity(True), planned_steps=next(filter(None, lengths), None))
+
+    def _ask(
+        self, kind: str, level: str, trees: Sequence[Tree], ask: Callable[[], Verdict | None]
+    ) -> Verdict | None:
+        key = self._key(f"{kind} {level}", *trees)
+        if key not in self.ledger.verdicts:
+            with self._spending(kind):
+                self.ledger.verdicts[key] = ask()
+        return self.ledger.verdicts[key]
+
+    def _key(self, question: str, *trees: Tree) -> str:
+        versions = [
+            [(each.file, digest(each.after)) for each in differences(self.original, tree)] for tree in trees
+        ]
+        return digest(ascii((question, versions)).encode())[:24]
+
+    @contextlib.contextmanager
+    def _spending(self, kind: str) -> Iterator[None]:
+        """There must be room for it, for the verdict that a diagnosis leads to, and for the final one."""
+        durations, start_s = self.ledger.durations_s, time.monotonic()
+        verdict_s = durations.get("judge", DIAGNOSES_A_VERDICT * durations["diagnose"])
+        needed_s = durations.get(kind, verdict_s) + verdict_s * (1 + (kind == "diagnose"))
+        if start_s - self._began_s + needed_s > self.budget_s:
+            raise OutOfTime
+        yield
+        # A refusal comes quickly, and says little of the next verdict.
+        durations[kind] = max(time.monotonic() - start_s, durations.get(kind, 0.0) * 0.75)
+        self.ledger.spent_s = time.monotonic() - self._began_s
+        self.ledger.write(self.run)

@@ -1,0 +1,81 @@
+"""The commands that rewrite: `fix`, `optimize`, and `log` for what `optimize` tried."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from flopsan.cli.job_options import LEVEL, JobCommand, gate_options, job_options
+from flopsan.cli.output import emit, output_options
+from flopsan.cli.rule_options import rule_options
+
+
+@click.command(cls=JobCommand)
+@click.argument("script", required=False)
+@job_options
+@gate_options
+@click.option("--time-budget", metavar="TIME", help="Stop trying after this long, as in '20 min'.")
+@click.option("--apply", is_flag=True, help="Write what was kept to the project's files.")
+@click.option(
+    "--branch", is_flag=False, flag_value="", metavar="[NAME]", help="Commit each change on a new branch."
+)
+@click.option("--resume/--no-resume", default=True, help="Go on with a run that was cut short.  [default]")
+@rule_options
+@output_options("text", "json")
+def optimize(output_format: str, output: Path | None, **job: Any) -> None:
+    """Rewrite a job, and keep only what computes the same and is faster.
+
+    The job is named as for `analyze`. The result is patches; no file changes without --apply.
+    """
+    from flopsan import api
+    from flopsan.report.candidates import optimization_report
+    from flopsan.report.progress import progress_display
+
+    if job["script"] is None and (job["branch"] or "").endswith((".py", ".sh")):  # `--branch train.py`
+        job.update(script=job["branch"], branch="")
+    with progress_display() as progress:
+        result = api.optimize(progress=progress, **job)
+    emit(result.to_json() if output_format == "json" else optimization_report(result), output)
+
+
+@click.command()
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@rule_options
+@click.option("--finding", metavar="N|ID", help="Only this finding of the last run, by its number or its id.")
+@LEVEL
+@click.option(
+    "--opt-in",
+    is_flag=False,
+    flag_value="",
+    metavar="[VARIABLE]",
+    help="Keep the old code as the default, and run the new where this environment variable is 1.",
+)
+@click.option("--apply", is_flag=True, help="Write the changes, with no check of parity or speed.")
+@output_options("diff", "json")
+def fix(paths: tuple[str, ...], output_format: str, output: Path | None, **options: Any) -> None:
+    """Print the rewrites for some source files as a diff. Runs nothing."""
+    from rich.console import Console
+
+    from flopsan import api
+    from flopsan.report.previews import preview_report
+
+    if options["opt_in"] and Path(options["opt_in"]).exists():  # `--opt-in train.py`
+        paths, options["opt_in"] = (options["opt_in"], *paths), ""
+    preview = api.fix(paths or (".",), **options)
+    emit(preview.to_json() if output_format == "json" else preview.diff, output)
+    if output_format != "json":
+        Console(stderr=True).print(preview_report(preview))
+
+
+@click.command()
+@click.argument("run", required=False)
+@output_options("text", "json")
+def log(run: str | None, output_format: str, output: Path | None) -> None:
+    """Show every candidate that `optimize` tried, and why it was kept or not. By default, in its last run."""
+    from flopsan import api
+    from flopsan.report.candidates import log_report
+
+    result = api.log(run)
+    emit(result if output_format == "json" else log_report(result), output)

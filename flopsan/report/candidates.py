@@ -1,0 +1,148 @@
+"""What `optimize` and `log` print."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Group, RenderableType
+
+from flopsan import units
+from flopsan.report.lines import from_here, line, warning_lines
+from flopsan.report.terminal import figures
+
+if TYPE_CHECKING:
+    from flopsan.agent.optimization import Optimization
+
+Entry = Mapping[str, Any]  # a candidate as the ledger keeps it. Earlier releases kept fewer keys.
+SHOWN_SITES = 3
+SHOWN_BY_HAND = {"brief": 1, "normal": 5, "full": 100}
+ATTEMPTS = {"again": "   tried again", "together": "   tried together"}
+
+
+def _gain(entry: Entry) -> str:
+    if not entry.get("speedup"):
+        return ""
+    low, high = entry["interval"]
+    return f"{entry['speedup']:.2f}x ({low:.2f} to {high:.2f})"
+
+
+def _candidate_lines(number: int, entry: Entry, explain: str) -> Iterator[RenderableType]:
+    sites = list(dict.fromkeys(f"{each['file']}:{each['line']}" for each in entry.get("sites", ())))
+    more = f" and {len(sites) - SHOWN_SITES} more" * (len(sites) > SHOWN_SITES)
+    yield line(
+        f"{number:<3}",
+        ("kept    ", "bold green") if entry["kept"] else ("dropped ", "bold yellow"),
+        (entry["rewrite"], "bold"),
+        f" ({entry['option']})" if entry.get("option") else "",
+        (f"   {', '.join(sites[:SHOWN_SITES])}{more}".rstrip(), "cyan"),
+        f"   {entry['verdict']} {_gain(entry)}".rstrip(),
+        ATTEMPTS.get(entry.get("attempt", ""), ""),
+    )
+    if entry.get("predicted_ns") and (saved_ns := entry.get("saved_ns")) is not None:
+        measured = f"{units.duration(abs(saved_ns))} {'saved' if saved_ns >= 0 else 'lost'}"
+        yield line(
+            f"Predicted up to {units.duration(entry['predicted_ns'])} a step; measured {measured}.", indent=11
+        )
+    if explain == "full" or not entry["kept"]:
+        yield line(entry["reason"], indent=11)
+    if explain == "full":
+        below = ", ".join(map(str, entry.get("on_top_of", ())))
+        yield line(f"Level {entry['level']}, on top of {below or 'the original'}.", indent=11)
+        if entry.get("before"):
+            yield line(_measurements(entry), indent=11)
+        yield from (line(note, indent=11) for note in entry["parity"]["notes"])
+    if explain == "full" or entry["verdict"] == "out-of-scope":
+        yield line((entry["patch"], "dim"), indent=11)
+
+
+def _measurements(entry: Entry) -> str:
+    shown = (
+        ("A step", "step_ns", units.duration),
+        ("start-up", "startup_ns", units.duration),
+        ("host memory", "peak_host_bytes", units.size),
+        ("device memory", "peak_device_bytes", units.size),
+    )
+    before, after = entry["before"], entry["after"]
+    changes = (
+        f"{name} {unit(before[key])} to {unit(after[key] or 0)}" for name, key, unit in shown if before[key]
+    )
+    repaid = (
+        f" The start-up is repaid in {entry['break_even_steps']:,} steps."
+        if entry["break_even_steps"]
+        else ""
+    )
+    return f"{', '.join(changes)}.{repaid}"
+
+
+def optimization_report(result: Optimization) -> RenderableType:
+    return Group(*_optimization_lines(result))
+
+
+def _optimization_lines(result: Optimization) -> Iterator[RenderableType]:
+    analysis, document = result.analysis, result.to_json()
+    yield line((analysis.job, "bold"), "   ", "   ".join(figures(analysis.summary)))
+    yield line()
+    for number, entry in enumerate(result.candidates, 1):
+        if entry["kept"] or result.explain != "brief":
+            yield from _candidate_lines(number, entry, result.explain)
+    for finding in result.remaining[: SHOWN_BY_HAND[result.explain]]:
+        yield line(
+            ("   by hand ", "bold"),
+            (finding.rule, "bold"),
+            (f"   {finding.file}:{finding.line}" if finding.file else "", "cyan"),
+            f"   up to {units.percent(finding.share)}" if finding.share else "   not measured here",
+        )
+        yield line(finding.message, indent=11)
+    if result.candidates or result.remaining:
+        yield line()
+    if result.patch:
+        yield line((f"{_gain(document)} as fast", "bold green"), ", measured afresh against the original.")
+        yield line(_measurements(document))
+        yield from _next_steps(result, result.patch)
+    else:
+        reason = (
+            "no candidate passed the gate"
+            if result.candidates
+            else "no finding has a rewrite that is worth trying"
+        )
+        yield line(f"Nothing to change: {reason}.")
+    yield from warning_lines(result.warnings)
+
+
+def _next_steps(result: Optimization, patch: Path) -> Iterator[RenderableType]:
+    root = result.analysis.root
+    yield line(f"One patch and one description for each change: {from_here(result.patches[0].path.parent)}")
+    if result.branch:
+        yield line("They are commits on the branch ", (result.branch, "bold"), ", which is not checked out.")
+    if result.applied:
+        yield line(f"Applied. The whole patch is {from_here(patch)}")
+    else:
+        here = "" if root == Path.cwd() else f" -d {from_here(root)}"
+        command = f"patch{here} -p1 -i {shlex.quote(str(patch.relative_to(root)))}"
+        yield line("Your files are unchanged. To apply it all: ", (command, "bold"))
+
+
+def log_report(log: Mapping[str, Any]) -> RenderableType:
+    return Group(*_log_lines(log))
+
+
+def _log_lines(log: Mapping[str, Any]) -> Iterator[RenderableType]:
+    provenance = log["provenance"]
+    commit = provenance.get("commit")
+    at = f"   at {commit[:12]}{' with uncommitted edits' * bool(provenance.get('dirty'))}" if commit else ""
+    yield line((log["job"] or "", "bold"), f"   run {log['run']}{at}")
+    yield line()
+    for number, entry in enumerate(log["candidates"], 1):
+        yield from _candidate_lines(number, entry, "full")
+    yield line() if log["candidates"] else line("This run has no candidates.")
+    if log["patch"]:
+        yield line(
+            (f"{_gain(log)} as fast", "bold green"), f" in all: {log['patch']}", " (applied)" * log["applied"]
+        )
+    elif not log["finished"]:
+        yield line("The run has not finished. If it was stopped, the same `flopsan optimize` resumes it.")
+    elif log["candidates"]:
+        yield line("Nothing was kept.")

@@ -1,0 +1,34 @@
+"""What goes with the diff of `fix`: the level and the reason of each change, and what was left alone."""
+
+from __future__ import annotations
+
+from rich.console import Group, RenderableType
+
+from flopsan.agent.preview import Preview
+from flopsan.report.lines import line, warning_lines
+
+
+def preview_report(preview: Preview) -> RenderableType:
+    lines = [
+        line((f"{each.file}:{each.line}", "cyan"), f"  {each.rewrite} ({each.level}): {each.reason}")
+        for each in preview.changes
+    ]
+    lines += [
+        line((f"{each.file}:{each.line}", "cyan"), f"  {each.rewrite} declined: {each.reason}")
+        for each in preview.declined
+    ]
+    lines += warning_lines(preview.warnings)
+    if preview.opt_in and preview.changes:
+        lines.append(
+            line(f"The old code stays the default. {preview.opt_in}=1 in the environment runs the new.")
+        )
+    count = f"{len(preview.changes)} change{'s' * (len(preview.changes) != 1)}"
+    if not preview.changes:
+        lines.append(line("Nothing to rewrite."))
+    elif preview.applied:
+        lines.append(line(f"Wrote {count}, unchecked: `flopsan optimize` is what checks parity and speed."))
+    else:
+        lines.append(
+            line(f"{count}, not written. --apply writes them; `flopsan optimize` checks them first.")
+        )
+    return Group(*lines)
