@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Any
 
 from flopsan.analyzer.summary import Summary
 from flopsan.errors import FlopsanError
+from flopsan.runtime import processes
 from flopsan.runtime.capture import FEWEST_STEPS, best_signal
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal
@@ -31,6 +34,8 @@ class Usage:
     startup_ns: int  # until the first of them
     host_bytes: int
     device_bytes: int
+    workers_bytes: int = 0  # what the job's child processes hold, and do not share with it
+    stalled_ns: int = 0  # spent compiling again among the timed steps, and counted as start-up
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Bench:
     survey: Usage | None = None  # a timed launch of the original over these steps, if there has been one
     name: str = "job"
     launches: list[str] = field(default_factory=list)  # each one's task
+    turn_steps: int = 1  # the fewest in a turn, where the job is long enough
 
     def launch(self, plan: Mapping[str, object], edits: Edits) -> Launch:
         steps = {"signal": self.signal, "first": self.first_step} if self.signal else {"whole": True}
@@ -59,7 +65,7 @@ class Bench:
 
 
 def usage_of(launch: Launch, journal: Journal) -> Usage:
-    """Memory is that of the rank with most."""
+    """Memory is that of the rank with most. Its workers' is known only while the launch is open."""
     machines = [each.last("end")["machine"] for each in launch.journals.having("end")]
     turns, end, warm = journal.all("turn"), journal.last("end"), journal.last("warm")
     return Usage(
@@ -68,7 +74,15 @@ def usage_of(launch: Launch, journal: Journal) -> Usage:
         warm["wall_ns"] - launch.started_wall_ns if warm else 0,
         max((each["host_bytes"] for each in machines), default=0),
         max((each["device_bytes"] for each in machines), default=0),
+        sum(map(_private_bytes, processes.descendants(journal.pid))) if end.get("stopped") else 0,
     )
+
+
+def _private_bytes(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        sizes = re.findall(r"Private_\w+: +(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text())
+        return 1024 * sum(map(int, sizes))
+    return 0
 
 
 def _fits_twice(machine: Mapping[str, Any]) -> bool:
@@ -115,9 +129,10 @@ def survey(job: Job, run: Path, base: Edits, steps: int | None, skip: int, progr
     first = schedule.FIRST_TIMED_STEP + skip
     with Launch(job, run, {"task": "time", "turns": False, "steps": steps, "first": first}, base) as launch:
         journal = launch.wait(progress, "Timing the original")
+        usage = usage_of(launch, journal)
     if not journal.all("end"):
         raise FlopsanError("The job left through os._exit or exec before the probe could save anything.")
-    (signal, count), usage = best_signal(journal), usage_of(launch, journal)
+    signal, count = best_signal(journal)
     is_timed = bool(journal.all("turn"))
     if is_timed:
         first = journal.last("warm")["step"] + 1

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from flopsan import units
+from flopsan.agent import forecast
 from flopsan.agent.bench import Bench
 from flopsan.agent.contract import Contract
+from flopsan.agent.goals import STARTUP_GROWTH, with_goal
 from flopsan.agent.originals import Originals
 from flopsan.agent.project_tests import ProjectTests
-from flopsan.agent.record import FREE_STEPS
-from flopsan.agent.sameness import FORCED_STEPS, Parity, ParityCheck, check_all
+from flopsan.agent.sameness import Parity, ParityCheck, check_all
+from flopsan.agent.settling import Settling
 from flopsan.agent.speedup import Speedup
-from flopsan.agent.timing import Timing, forecast, measure
+from flopsan.agent.timing import Timing, measure
 from flopsan.errors import JobError
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime.job import Job
@@ -25,10 +26,12 @@ from flopsan.runtime.launch import Edits
 # percent.
 MEMORY_GROWTH = 1.15
 MEMORY_SLACK_BYTES = 128 << 20
-# Start-up is timed once on each side, so less than this much more is noise.
-STARTUP_GROWTH = 1.3
+# The compiler's own modules take this much, whatever the model.
+COMPILER_BYTES = 384 << 20
+# Start-up is timed once on each side, so less than STARTUP_GROWTH times it and this much more is noise.
 STARTUP_SLACK_NS = 1_000_000_000
-SKETCHING_SLOWDOWN = 3
+GOAL_WORDS = {"run": " for the whole run", "startup": " up to the first step"}
+NO_LENGTH_NOTE = "The loops do not tell how long the whole run is, so a step was judged. Set `job-steps`."
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,14 @@ class Verdict:
 
     @property
     def speedup(self) -> Speedup | None:
-        return self.timing.speedup if self.timing else None
+        """Of the contract's goal."""
+        return (self.timing.goal or self.timing).speedup if self.timing else None
 
     def to_json(self) -> dict[str, Any]:
         parity, timing, speedup = self.parity, self.timing, self.speedup
         sides = {"before": timing.before, "after": timing.after} if timing else {}
+        goal = timing.goal if timing else None
+        goal_ns = {"before": goal.before_ns, "after": goal.after_ns} if goal else {}
         return {
             "verdict": self.name,
             "reason": self.reason,
@@ -56,11 +62,14 @@ class Verdict:
             },
             "speedup": speedup and speedup.ratio,
             "interval": speedup and [speedup.low, speedup.high],
+            "goal": timing and (goal.name if goal else "step"),
+            "step_speedup": timing and timing.speedup.ratio,
             **dict.fromkeys(("before", "after")),
             **{
                 side: {
                     "step_ns": each.duration_ns // each.steps,
                     "startup_ns": each.startup_ns,
+                    "goal_ns": goal_ns.get(side),
                     "peak_host_bytes": each.host_bytes,
                     "peak_device_bytes": each.device_bytes or None,
                 }
@@ -106,14 +115,7 @@ class Gate:
 
     def forecast(self) -> str:
         """What one verdict takes, if the edit is sound."""
-        launches = total_ns = 0
-        for bench in self._benches:
-            count, timing_ns = forecast(bench)
-            steps = FORCED_STEPS + FREE_STEPS if bench.signal else 1
-            launches += 2 + count
-            total_ns += timing_ns + 2 * (bench.startup_ns + SKETCHING_SLOWDOWN * steps * bench.step_ns)
-        minutes = math.ceil(total_ns / 60e9)
-        return f"A verdict takes about {launches} more launches and {minutes} minute{'s' * (minutes != 1)}"
+        return forecast.measured(self._benches, self._contract)
 
     def judge(self, kept: Sequence[Proposal], edited: Sequence[Proposal], name: str, level: str) -> Verdict:
         """Parity is against the original, so that errors cannot add up. Speed is against what is `kept`."""
@@ -150,10 +152,21 @@ class Gate:
         self, before: Sequence[Proposal], after: Sequence[Proposal], name: str, parity: Parity | None = None
     ) -> Verdict:
         """For edits that have passed parity. The job must be faster, and no variant of it slower."""
-        verdicts, parity = [], parity or Parity(True)
+        verdicts, parity, edits = [], parity or Parity(True), (_edits(before), _edits(after))
+        goal, job_steps = self._contract.goal, self._contract.job_steps or parity.planned_steps
+        if (
+            goal == "run"
+            and self._benches[0].signal
+            and not (job_steps := job_steps or self._checks[0].planned_steps())
+        ):
+            goal, parity = "step", replace(parity, notes=(*parity.notes, NO_LENGTH_NOTE))
         for number, bench in enumerate(self._benches):
-            timing = measure(bench, _edits(before), _edits(after), f"Timing {name}")
-            outcome, reason = self._outcome(timing, self._contract.job_steps or parity.planned_steps)
+            timing = measure(bench, *edits, f"Timing {name}")
+            compiles = Settling.of(bench, *edits).compiles
+            excess = self._over_budget(timing, adds_compiler=compiles == (False, True))
+            if goal != "step" and bench.signal and not excess:  # a job with no steps is timed whole anyway
+                timing = with_goal(timing, goal, job_steps or 1, bench, edits, f"Timing {name}")
+            outcome, reason = ("over-budget", excess) if excess else _outcome(timing, job_steps)
             verdicts.append(Verdict(outcome, self._under(number) + reason, parity, timing))
             if outcome not in (("faster", "no-change") if number else ("faster",)):
                 return verdicts[-1]
@@ -162,30 +175,39 @@ class Gate:
     def _under(self, number: int) -> str:
         return f"with {self._benches[number].job.label}: " if number else ""
 
-    def _outcome(self, timing: Timing, job_steps: int | None) -> tuple[str, str]:
+    def _over_budget(self, timing: Timing, adds_compiler: bool) -> str | None:
         for place in ("host", "device"):
             before, after, most = (
                 getattr(each, f"{place}_bytes") for each in (timing.before, timing.after, self._contract)
             )
-            if most is not None and after > most:
-                return (
-                    "over-budget",
-                    f"peak {place} memory is {units.size(after)}, and the budget {units.size(most)}",
-                )
-            if most is None and before and after > MEMORY_GROWTH * before + MEMORY_SLACK_BYTES:
-                return (
-                    "over-budget",
-                    f"peak {place} memory rose from {units.size(before)} to {units.size(after)}",
-                )
-        if timing.speedup.high < 1:
-            return "slower", "the same results, in more time"
-        if timing.speedup.low <= 1:
-            return "no-change", "the same results, and no gain that can be told from noise"
-        starts_later = timing.after.startup_ns > STARTUP_GROWTH * timing.before.startup_ns + STARTUP_SLACK_NS
-        if starts_later and job_steps and (timing.break_even_steps or 0) > job_steps:
-            added = units.duration(timing.after.startup_ns - timing.before.startup_ns)
-            return "slower", (
-                f"its steps are faster, but it takes {timing.break_even_steps:,} of them to repay {added} "
-                f"more start-up, and the job has {job_steps:,}"
+            workers, compiler = (
+                (timing.after.workers_bytes, COMPILER_BYTES * adds_compiler) if place == "host" else (0, 0)
             )
-        return "faster", "the same results, in less time"
+            if most is not None and after + workers > most:
+                peak = units.size(after + workers) + " with its workers" * bool(workers)
+                return f"peak {place} memory is {peak}, and the budget {units.size(most)}"
+            if most is None and before and after > MEMORY_GROWTH * before + MEMORY_SLACK_BYTES + compiler:
+                return f"peak {place} memory rose from {units.size(before)} to {units.size(after)}"
+        return None
+
+
+def _outcome(timing: Timing, job_steps: int | None) -> tuple[str, str]:
+    goal = timing.goal
+    if goal and goal.name == "startup" and timing.speedup.high < 1:
+        return "slower", "the same results, but with slower steps"
+    speedup, of = (goal.speedup, GOAL_WORDS[goal.name]) if goal else (timing.speedup, "")
+    if speedup.high < 1:
+        return "slower", f"the same results, in more time{of}"
+    if speedup.low <= 1:
+        return (
+            "no-change",
+            f"the same results, and no gain{of} that can be told from noise",
+        )
+    starts_later = timing.after.startup_ns > STARTUP_GROWTH * timing.before.startup_ns + STARTUP_SLACK_NS
+    if not goal and starts_later and job_steps and (timing.break_even_steps or 0) > job_steps:
+        added = units.duration(timing.after.startup_ns - timing.before.startup_ns)
+        return "slower", (
+            f"its steps are faster, but it takes {timing.break_even_steps:,} of them to repay {added} "
+            f"more start-up, and the job has {job_steps:,}"
+        )
+    return "faster", f"the same results, in less time{of}"

@@ -57,9 +57,13 @@ class Record:
 
     @property
     def planned_steps(self) -> int | None:
-        """The most that the whole job can have, where its loops tell."""
-        loops, limits = self.horizon.get("loops", ()), self.horizon.get("limits", ())
-        return min([*limits, *([math.prod(loops)] if loops and None not in loops else [])], default=None)
+        return planned_steps(self.horizon)
+
+
+def planned_steps(horizon: Mapping[str, Any]) -> int | None:
+    """The most that the whole job can have, where its loops tell."""
+    loops, limits = horizon.get("loops", ()), horizon.get("limits", ())
+    return min([*limits, *([math.prod(loops)] if loops and None not in loops else [])], default=None)
 
 
 def record(bench: Bench, doing: str, edits: Edits, steps: int, **plan: Any) -> Record:

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -153,8 +153,19 @@ def _chosen(rule: str, select: Sequence[str], ignore: Sequence[str], otherwise: 
 
 
 def _read(folder: Path) -> Found | None:
-    texts = {name: read_text(folder / name) for name in SETTINGS_FILES if (folder / name).is_file()}
-    return _parsed(folder, texts)
+    return _parsed(folder, _texts(folder))
+
+
+def _texts(folder: Path) -> dict[str, str]:
+    return {name: read_text(folder / name) for name in SETTINGS_FILES if (folder / name).is_file()}
+
+
+def written_in(folder: Path) -> tuple[Path | None, dict[str, Any]]:
+    """The file that holds a folder's settings, and only the keys that it sets."""
+    if not (found := _parsed(folder, texts := _texts(folder))):
+        return None, {}
+    document = parse_toml(texts[found.path.name], found.path)
+    return found.path, document if found.path.name == SETTINGS_FILES[0] else document["tool"]["flopsan"]
 
 
 def settings_in(folder: Path, files: Mapping[str, bytes]) -> Settings:
@@ -176,11 +187,12 @@ def _parsed(folder: Path, texts: Mapping[str, str]) -> Found | None:
 
 
 def settings_of(document: object, where: str) -> Settings:
+    """`where` is empty for what a flag or an answer gave."""
     settings = convert(document, Settings, where)
     try:
         contract_of(settings)
     except FlopsanError as error:
-        raise FlopsanError(f"{where}: {error}") from None
+        raise FlopsanError(f"{where}: {error}" if where else str(error)) from None
     return settings
 
 

@@ -11,10 +11,11 @@ import math
 import os
 import select
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 from flopsan.agent.bench import Bench, Usage, usage_of
-from flopsan.agent.speedup import Pair, Speedup, from_launches, from_turns
+from flopsan.agent.settling import Settling
+from flopsan.agent.speedup import BLOCKS, Pair, Speedup, from_launches, from_turns
 from flopsan.errors import JobError
 from flopsan.runtime.launch import POLL_S, Edits, Launch
 
@@ -31,10 +32,21 @@ WORTH_A_PATCH = 1.03
 
 
 @dataclass(frozen=True)
-class Timing:
+class GoalTiming:
+    """Of the whole run, or of the start-up."""
+
+    name: str
     speedup: Speedup
+    before_ns: int
+    after_ns: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    speedup: Speedup  # of a step
     before: Usage
     after: Usage
+    goal: GoalTiming | None = None
 
     @property
     def break_even_steps(self) -> int | None:
@@ -58,15 +70,22 @@ def forecast(bench: Bench) -> tuple[int, int]:
 
 
 def measure(bench: Bench, before: Edits, after: Edits, doing: str) -> Timing:
+    settling = Settling.of(bench, before, after)
+    later, timing = settling.settled(bench), None
     if _takes_turns(bench):
         # A job may not bear a twin: it takes a port, a lock or all of the memory.
         with contextlib.suppress(JobError):
-            if timing := _by_turns(bench, (before, after), doing):
-                return timing
-    return _by_launches(bench, (before, after), doing)
+            timing = _by_turns(later, (before, after), doing, settling)
+    timing = timing or _by_launches(later, (before, after), doing, settling)
+    lead = later.first_step - bench.first_step
+    sides = (
+        replace(each, startup_ns=max(0, each.startup_ns - lead * each.duration_ns // each.steps))
+        for each in (timing.before, timing.after)
+    )
+    return Timing(timing.speedup, next(sides), next(sides))
 
 
-def _is_clear(speedup: Speedup) -> bool:
+def is_clear(speedup: Speedup) -> bool:
     return speedup.low > WORTH_A_PATCH or speedup.high < WORTH_A_PATCH
 
 
@@ -78,42 +97,61 @@ def _round_is_over(turns: list[Pair], planned: int, spiky: bool) -> bool:
     if len(turns) < planned:
         return speedup.low > speedup.high / speedup.low
     spent_ns = max(map(sum, zip(*turns, strict=True)))
-    return _is_clear(speedup) or len(turns) >= MOST_TURNS or spent_ns > UNCLEAR_ROUND_NS
+    return is_clear(speedup) or len(turns) >= MOST_TURNS or spent_ns > UNCLEAR_ROUND_NS
 
 
 def _lengths(bench: Bench) -> tuple[int, int]:
     """The steps in a turn, whole periods where there is one, and the turns in a round."""
     known = bench.last_step - bench.first_step + 1
     size = max(1, min(math.ceil(TURN_NS / bench.step_ns), known // (2 * FEWEST_TURNS)))
+    size = max(size, min(bench.turn_steps, known // FEWEST_TURNS))
     if bench.period_steps * FEWEST_TURNS <= known:
         size = math.ceil(size / bench.period_steps) * bench.period_steps
     wanted = known // size if bench.spiky else min(TURNS, ROUND_NS // (size * bench.step_ns))
+    if bench.turn_steps > 1 and not bench.spiky:
+        wanted = min(wanted, BLOCKS)
     return size, max(FEWEST_TURNS, wanted)
 
 
-def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str) -> Timing | None:
+def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str, settling: Settling) -> Timing | None:
     size, count = _lengths(bench)
     rounds: list[list[Pair]] = []
     while True:
         turns: list[Pair] = []
-        with _Player.of(bench, edits[0]) as first, _Player.of(bench, edits[1]) as second:
+        steady, stalls = list[Pair](), list[Pair]()
+        with contextlib.ExitStack() as stack:
             bench.progress(f"{doing}: starting both")
-            players = (first, second)
-            alive = [player.take_turn(None) is not None for player in players]
-            while all(alive) and not _round_is_over(turns, count, bench.spiky):
+            # Side by side, a compiler would slow the other's start, and workers would run ahead unwatched.
+            is_apart = settling != Settling()
+            starting = (stack.enter_context(_Player.of(bench, each)) for each in edits)
+            ready = {each: each.take_turn(None) for each in (starting if is_apart else list(starting))}
+            players, alive = tuple(ready), [each is not None for each in ready.values()]
+            while all(alive) and not _round_is_over(steady, count, bench.spiky):
                 bench.progress(f"{doing}: round {len(rounds) + 1}, turn {len(turns) + 1}")
                 order = players if len(turns) % 2 else players[::-1]
                 taken = {player: player.take_turn(size) for player in order}
                 alive = [each is not None for each in taken.values()]
                 if all(alive):
-                    turns.append((taken[first] or 1, taken[second] or 1))
-            usages = [player.finish() for player in players]
+                    turns.append((taken[players[0]] or 1, taken[players[1]] or 1))
+                    stalls = settling.stalls_ns(turns, bench.spiky)
+                    steady = [(a - x, b - y) for (a, b), (x, y) in zip(turns, stalls, strict=True)]
+            before, after = (_unstalled(player.finish(), stalls, side) for side, player in enumerate(players))
         if len(turns) < FEWEST_TURNS:
             return None
-        rounds.append(turns)
+        rounds.append(steady)
         speedup = from_turns(rounds)
-        if _is_clear(speedup) or len(rounds) == MOST_ROUNDS:
-            return Timing(speedup, *usages)
+        if is_clear(speedup) or len(rounds) == MOST_ROUNDS:
+            return Timing(speedup, before, after)
+
+
+def _unstalled(usage: Usage, stalls: list[Pair], side: int) -> Usage:
+    stalled_ns = sum(each[side] for each in stalls)
+    return replace(
+        usage,
+        duration_ns=max(1, usage.duration_ns - stalled_ns),
+        startup_ns=usage.startup_ns + stalled_ns,
+        stalled_ns=stalled_ns,
+    )
 
 
 def _launch_steps(bench: Bench) -> int:
@@ -121,30 +159,43 @@ def _launch_steps(bench: Bench) -> int:
     return known if bench.survey else min(math.prod(_lengths(bench)), known)
 
 
-def _by_launches(bench: Bench, edits: tuple[Edits, Edits], doing: str) -> Timing:
-    steps, usages = _launch_steps(bench), (list[Usage](), list[Usage]())
-    spare = [bench.survey] if bench.survey and not edits[0] else []
+def _by_launches(bench: Bench, edits: tuple[Edits, Edits], doing: str, settling: Settling) -> Timing:
+    usages = (list[Usage](), list[Usage]())
+    spare = [(bench.survey, list[int]())] if bench.survey and not edits[0] else []
     while True:
-        for side in (0, 1, 1, 0):  # so that a drift of the machine falls on both alike
-            if side == 0 and spare:
-                usages[side].append(spare.pop())
-                continue
-            with bench.launch({"task": "time", "turns": False, "steps": steps}, edits[side]) as launch:
-                journal = launch.wait(bench.progress, f"{doing}: launch {sum(map(len, usages)) + 1}")
-            if not journal.all("turn" if bench.signal else "end"):
-                raise JobError(
-                    f"The job ended before step {bench.first_step + steps}, which it reached before."
-                )
-            usages[side].append(usage_of(launch, journal))
+        for order in ((0, 1), (1, 0)):  # so that a drift of the machine falls on both alike
+            taken = {
+                side: spare.pop()
+                if side == 0 and spare
+                else _launched(bench, edits[side], f"{doing}: launch {2 * len(usages[0]) + place}")
+                for place, side in enumerate(order, 1)
+            }
+            stalls = settling.stalls_ns(list(zip(taken[0][1], taken[1][1], strict=False)), bench.spiky)
+            for side in order:
+                usages[side].append(_unstalled(taken[side][0], stalls, side))
         speedup = from_launches([(a.duration_ns, b.duration_ns) for a, b in zip(*usages, strict=True)])
         # Only a job that starts quickly can afford more than one block.
-        if _is_clear(speedup) or len(usages[0]) == 2 * MOST_ROUNDS or bench.startup_ns > SLOW_START_NS:
-            return Timing(speedup, *map(_overall, usages))
+        if is_clear(speedup) or len(usages[0]) == 2 * MOST_ROUNDS or bench.startup_ns > SLOW_START_NS:
+            return Timing(speedup, _overall(usages[0]), _overall(usages[1]))
+
+
+def _launched(bench: Bench, edits: Edits, doing: str) -> tuple[Usage, list[int]]:
+    """With the time of each of its steps."""
+    steps = _launch_steps(bench)
+    with bench.launch({"task": "time", "turns": False, "steps": steps}, edits) as launch:
+        journal = launch.wait(bench.progress, doing)
+        usage = usage_of(launch, journal)
+    if not journal.all("turn" if bench.signal else "end"):
+        raise JobError(f"The job ended before step {bench.first_step + steps}, which it reached before.")
+    timed = (each for each in journal.all("step") if bench.signal and each["step"] >= bench.first_step)
+    return usage, [each["duration_ns"] for each in timed]
 
 
 def _overall(usages: list[Usage]) -> Usage:
-    durations, steps, startups, *memories = zip(*map(astuple, usages), strict=True)
-    return Usage(sum(durations), sum(steps), min(startups), *map(max, memories))
+    durations, steps, startups, hosts, devices, workers, stalls = zip(*map(astuple, usages), strict=True)
+    return Usage(
+        sum(durations), sum(steps), min(startups), max(hosts), max(devices), max(workers), min(stalls)
+    )
 
 
 class _Player:

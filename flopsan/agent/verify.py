@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from flopsan.agent import forecast
 from flopsan.agent.bench import survey
 from flopsan.agent.contract import Contract, contract_of
 from flopsan.agent.gate import Gate, Verdict, out_of_scope
@@ -20,8 +21,6 @@ from flopsan.runtime import revisions, store
 from flopsan.runtime.job import Job
 from flopsan.runtime.launch import BATCHES, Progress
 from flopsan.runtime.schema import SCHEMA_VERSION
-
-budget_of = contract_of
 
 
 @dataclass(frozen=True)
@@ -117,6 +116,7 @@ def verify_edit(
         return Verification(
             job.label, files, level, Verdict("no-change", "no tracked file differs from the original")
         )
+    progress(f"{forecast.beforehand(job, len(variant_jobs), edit.contract, steps, skip)}.")
     run = store.new_run(job.root)
     try:
         bench = survey(job, run, edit.base, steps, skip, progress)
@@ -127,5 +127,7 @@ def verify_edit(
     finally:
         shutil.rmtree(run / BATCHES, ignore_errors=True)
     result = Verification(job.label, files, level, verdict, len(bench.launches), run)
-    store.write_document(run, "verification", result.to_json())
+    # For the next forecast, which a verdict with no timing would leave with nothing.
+    original = {"step_ns": bench.step_ns, "startup_ns": bench.startup_ns}
+    store.write_document(run, "verification", {**result.to_json(), "original": original})
     return result

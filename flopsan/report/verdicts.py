@@ -7,14 +7,20 @@ from collections.abc import Iterator
 from rich.console import Group, RenderableType
 
 from flopsan import units
+from flopsan.agent.speedup import Speedup
 from flopsan.agent.verify import Verification
 from flopsan.report.lines import line
 
 SHOWN_FILES = 4
+GOAL_LABELS = {"run": "The run:", "startup": "Start-up:"}
 
 
 def verification_report(result: Verification) -> RenderableType:
     return Group(*_lines(result))
+
+
+def _ratio(speedup: Speedup) -> str:
+    return f"{speedup.ratio:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
 
 
 def _lines(result: Verification) -> Iterator[RenderableType]:
@@ -29,15 +35,17 @@ def _lines(result: Verification) -> Iterator[RenderableType]:
     yield line()
     yield line(
         (verdict.name, "bold green" if verdict.name == "faster" else "bold yellow"),
-        f": {verdict.reason.rstrip('.')}.",
+        ": ",
+        verdict.reason if "\n" in verdict.reason else f"{verdict.reason.rstrip('.')}.",  # it may end in a log
     )
     if timing:
         speedup, sides = timing.speedup, (timing.before, timing.after)
+        if goal := timing.goal:
+            times = f"{units.duration(goal.before_ns)} to {units.duration(goal.after_ns)}"
+            yield line(f"{GOAL_LABELS[goal.name]:<11}{times}, {_ratio(goal.speedup)}", indent=2)
         steps = " to ".join(units.duration(each.duration_ns / each.steps) for each in sides)
-        yield line(
-            f"A step:    {steps}, {speedup.ratio:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})", indent=2
-        )
-        if timing.before.startup_ns:
+        yield line(f"A step:    {steps}, {_ratio(speedup)}", indent=2)
+        if timing.before.startup_ns and not (goal and goal.name == "startup"):
             repaid = f", repaid in {timing.break_even_steps:,} steps" if timing.break_even_steps else ""
             yield line(
                 f"Start-up:  {' to '.join(units.duration(each.startup_ns) for each in sides)}{repaid}",

@@ -181,7 +181,7 @@ def test_the_two_sides_alternate_over_the_same_steps(
     project, tmp_path_factory, monkeypatch, fits_twice, pattern
 ):
     monkeypatch.setattr(timing, "_lengths", lambda bench: (1, 8) if not fits_twice else (1, 4))
-    monkeypatch.setattr(timing, "_is_clear", lambda speedup: True)
+    monkeypatch.setattr(timing, "is_clear", lambda speedup: True)
     log = tmp_path_factory.mktemp("order") / "log.txt"
     bench = bench_for(project, LOGGING, str(log), signal=("module", 0))
     bench = replace(

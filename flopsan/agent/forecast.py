@@ -1,0 +1,96 @@
+"""How many launches and minutes a verdict will take, if the edit is sound and its gain is plain."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flopsan.agent import timing
+from flopsan.agent.bench import Bench
+from flopsan.agent.contract import Contract
+from flopsan.agent.goals import BLOCK
+from flopsan.agent.record import FREE_STEPS
+from flopsan.agent.sameness import FORCED_STEPS
+from flopsan.errors import FlopsanError
+from flopsan.runtime import store
+from flopsan.runtime.job import Job
+from flopsan.runtime.launch import no_progress
+from flopsan.runtime.probe.schedule import FIRST_TIMED_STEP
+
+SKETCHING_SLOWDOWN = 3
+# What the first launch times, as the probe has it: it ends at the first pair that is met, (steps, seconds).
+SURVEYED = ((400, 0.0), (60, 2.0), (20, 5.0), (8, 20.0), (3, 90.0))
+TYPICAL_STEP_NS = 100_000_000
+RUNS_LOOKED_AT = 50
+MEASURING = ("analysis", "verification", "init")  # the documents that hold a job's pace
+
+
+@dataclass(frozen=True)
+class Pace:
+    """Of a job, as an earlier run measured it."""
+
+    run: str
+    step_ns: int
+    startup_ns: int
+
+
+def latest_pace(job: Job) -> Pace | None:
+    folder = job.root / store.FOLDER / "runs"
+    documents = (path for name in MEASURING for path in folder.glob(f"*/{name}.json"))
+    for path in sorted(documents, key=lambda each: each.parent.name, reverse=True)[:RUNS_LOOKED_AT]:
+        with contextlib.suppress(FlopsanError, KeyError, TypeError, ValueError):
+            document = store.read_document(path.parent, path.stem)
+            figures = document.get("original") or document.get("before") or document
+            if document["job"] == job.label and figures["step_ns"] > 0:
+                return Pace(path.parent.name, int(figures["step_ns"]), int(figures["startup_ns"] or 0))
+    return None
+
+
+def measured(benches: Sequence[Bench], contract: Contract) -> str:
+    launches, total_ns = _needs(benches, contract)
+    return f"A verdict takes about {launches} more launches and {_minutes(total_ns)}{_tests(contract)}"
+
+
+def beforehand(job: Job, variants: int, contract: Contract, steps: int | None, skip: int) -> str:
+    """Before any launch, so for a job that fits in memory twice."""
+    pace = latest_pace(job)
+    step_ns, startup_ns = (pace.step_ns, pace.startup_ns) if pace else (TYPICAL_STEP_NS, 0)
+    timed = steps or min(max(least, math.ceil(seconds * 1e9 / step_ns)) for least, seconds in SURVEYED)
+    first = FIRST_TIMED_STEP + skip
+    bench = Bench(
+        job, Path(), no_progress, ("", 0), first, first + timed - 1, step_ns, 1, False, 1, True, startup_ns
+    )
+    launches, total_ns = _needs([bench] * (1 + variants), contract)
+    total_ns += startup_ns + (first + timed) * step_ns
+    opening = f"A verdict takes about {launches + 1} launches"
+    if pace:
+        return f"{opening} and {_minutes(total_ns)}{_tests(contract)}, going by run {pace.run}"
+    return (
+        f"{opening}: as many times the job's start-up, and about {round(total_ns // step_ns, -1)} of its "
+        f"steps{_tests(contract)}. The first launch will tell the minutes"
+    )
+
+
+def _needs(benches: Sequence[Bench], contract: Contract) -> tuple[int, int]:
+    launches = total_ns = 0
+    for number, bench in enumerate(benches):
+        timed, timing_ns = timing.forecast(bench)
+        compared = 2 + (contract.repeatable and number == 0)
+        started = len(BLOCK) if contract.goal != "step" and bench.signal else 0
+        steps = FORCED_STEPS + FREE_STEPS if bench.signal else 1
+        launches += timed + compared + started
+        total_ns += timing_ns + compared * (bench.startup_ns + SKETCHING_SLOWDOWN * steps * bench.step_ns)
+        total_ns += started * (bench.startup_ns + FIRST_TIMED_STEP * bench.step_ns)
+    return launches, total_ns
+
+
+def _minutes(total_ns: int) -> str:
+    minutes = math.ceil(total_ns / 60e9)
+    return f"{minutes} minute{'s' * (minutes != 1)}"
+
+
+def _tests(contract: Contract) -> str:
+    return ", besides the contract's tests" if contract.tests else ""

@@ -1,0 +1,213 @@
+"""`flopsan init`: infer what can be inferred, ask the rest, and write the contract."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from flopsan import units
+from flopsan.agent import contract_file, inference
+from flopsan.agent.contract import Contract, contract_of
+from flopsan.agent.contract_file import KEYS, NAME
+from flopsan.agent.inference import Facts, Habits
+from flopsan.agent.questions import Ask as Ask
+from flopsan.agent.questions import answers, job_steps_of
+from flopsan.agent.record import FREE_STEPS
+from flopsan.agent.sameness import FORCED_STEPS, MOST_STEPS
+from flopsan.agent.settings import settings_of, written_in
+from flopsan.errors import FlopsanError
+from flopsan.runtime import landlock
+from flopsan.runtime.job import Job, find_root, split_command
+from flopsan.runtime.launch import Progress
+from flopsan.runtime.probe import schedule
+from flopsan.runtime.schema import SCHEMA_VERSION
+from flopsan.runtime.toml_file import read_text
+
+SHOWN_SCRIPTS = 5
+DEFAULTS = {"goal": Contract.goal, "explain": Contract.explain, "level": Contract.level}
+# As the probe has them, whose modules cannot be imported without torch.
+EPOCH_STEPS = 5
+EVALUATED_BATCHES = 3
+
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Initialization:
+    path: Path
+    written: bool  # False if the file already said all this
+    settings: Mapping[str, Any]  # the contract's keys that the file sets
+    sources: Mapping[str, str]  # of each: given, inferred, kept or default
+    facts: Facts
+    shortened: tuple[str, ...]
+    switched_off: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+    def to_json(self) -> dict[str, Any]:
+        """What `--format json` prints."""
+        return {
+            "schema_version": SCHEMA_VERSION,
+            "file": self.path.name,
+            "root": str(self.path.parent),
+            "written": self.written,
+            "contract": dict(self.settings),
+            "sources": dict(self.sources),
+            "measured": {key: value for key, value in asdict(self.facts).items() if key != "files"},
+            "shortened": list(self.shortened),
+            "switched_off": list(self.switched_off),
+            "warnings": list(self.warnings),
+        }
+
+
+def named_job(
+    script: _Path | None, args: Sequence[str], cwd: Path, ask: Ask | None
+) -> tuple[_Path | None, Sequence[str]]:
+    """The job as it was named, or as the contract names it, or else the obvious script."""
+    if script is not None or (args and not args[0].startswith("-")):
+        return script, args
+    if not args and written_in(find_root(cwd.resolve()))[1].get("command"):
+        return None, ()
+    scripts = inference.likely_scripts(cwd)
+    if len(scripts) == 1:
+        return scripts[0], args
+    seen = f" It may be {' or '.join(scripts[:SHOWN_SCRIPTS])}." if scripts else ""
+    if ask and (words := split_command(ask(f"Which script or command is the job?{seen}", "", None))):
+        return None, [*words, *args]
+    raise FlopsanError(f"Name the job, as in `flopsan init train.py -- ARGS`.{seen}")
+
+
+def init_contract(
+    job: Job,
+    given: Mapping[str, Any],
+    job_time: str | None,
+    run: bool,
+    ask: Ask | None,
+    steps: int | None,
+    skip: int,
+    progress: Progress,
+) -> Initialization:
+    path = job.root / NAME
+    text, before = (read_text(path), path.read_bytes()) if path.exists() else ("", None)
+    holder, held = written_in(job.root)
+    command = (
+        {}
+        if held.get("command") and _is_same(held["command"], job)
+        else {"command": inference.command_of(job)}
+    )
+    given = _checked({**command, **given}, job_time)  # before the launch, which a mistake would waste
+    for key in {"tests", "variants"} & given.keys():
+        given[key] = list(dict.fromkeys([*held.get(key, ()), *given[key]]))
+    if "tolerances" in given:
+        given["tolerances"] = {**held.get("tolerances", {}), **given["tolerances"]}
+
+    facts = inference.launched(job, steps, skip, progress) if run else inference.recalled(job)
+    habits = inference.habits_of(job, facts.files)
+    if job_time is not None:
+        given["job-steps"] = job_steps_of(job_time, facts.step_ns)
+    guesses = {
+        "job-steps": facts.job_steps,
+        "repeatable": habits.seeds,
+        "tests": habits.test and [habits.test],
+    }
+    inferred = {key: value for key, value in guesses.items() if value}
+    if ask:
+        answered = answers(ask, {**DEFAULTS, **inferred, **held}, given, facts.step_ns)
+        if answered.get("tests", ()) is None:  # written down, or the next init would infer them again
+            answered["tests"] = []
+        given.update(answered)
+
+    layers: dict[str, Mapping[str, Any]] = {
+        "default": DEFAULTS,
+        "inferred": inferred,
+        "kept": held,
+        "given": given,
+    }
+    changes = {key: value for layer in layers.values() for key, value in layer.items()}
+    wanted = {key: value for key, value in changes.items() if value is not None}
+    sources = {key: source for source, layer in layers.items() for key in layer}
+    contract = contract_of(settings_of(_checked(wanted, None), NAME))
+    if written := (after := contract_file.with_keys(text, changes)).strip() != text.strip():
+        contract_file.write(job.root, before, after)
+    return Initialization(
+        path=path,
+        written=written,
+        settings={key: wanted[key] for key in KEYS if key in wanted},
+        sources={key: sources[key] for key in KEYS if key in wanted},
+        facts=facts,
+        shortened=tuple(_shortened(facts, contract)),
+        switched_off=tuple(_switched_off(habits)),
+        warnings=tuple(_warnings(job, contract, facts, holder, sources)),
+    )
+
+
+def _is_same(command: str, job: Job) -> bool:
+    names = [inference.command_of(job), *[job.label] * (job.cwd == job.root)]
+    return split_command(command) in map(split_command, names)
+
+
+def _checked(given: Mapping[str, Any], job_time: str | None) -> dict[str, Any]:
+    if job_time is not None:
+        if "job-steps" in given:
+            raise FlopsanError("Give the job's length once: as --job-steps or as --job-time.")
+        job_steps_of(job_time, 1)
+    keys = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items()}
+    try:
+        msgspec.json.encode(keys)
+    except UnicodeError:
+        raise FlopsanError(f"An argument is not valid UTF-8, so {NAME} cannot hold it.") from None
+    settings_of(keys, "")
+    return keys
+
+
+def _shortened(facts: Facts, contract: Contract) -> Iterator[str]:
+    if not facts.step_ns:
+        count = f"{schedule.ENOUGH[-1][0]} to {schedule.ENOUGH[0][0]:,} steps, the fewer the slower they are"
+    else:
+        timed = min(max(least, int(seconds * 1e9) // facts.step_ns) for least, seconds in schedule.ENOUGH)
+        count = f"about {timed:,} steps"
+        if total := contract.job_steps:
+            count = f"about {timed:,} of its {total:,} steps" if timed < total else f"all {total:,} steps"
+    yield f"To find what costs time, it runs {count}."
+    compared = FORCED_STEPS + FREE_STEPS
+    yield f"To compare results, it runs {compared} steps, or up to {MOST_STEPS} to reach a changed line."
+    yield (
+        f"For that its loaders are cut: an epoch to {EPOCH_STEPS} steps ({FORCED_STEPS - 2} if it is the "
+        f"only one), an evaluation to {EVALUATED_BATCHES} batches."
+    )
+
+
+def _switched_off(habits: Habits) -> Iterator[str]:
+    yield "Writes to your files: checkpoints, logs and deletions are redirected to .flopsan/."
+    used = f" (this job imports {', '.join(habits.trackers)})" if habits.trackers else ""
+    yield f"Experiment trackers{used}, and uploads to the Hugging Face Hub."
+    yield "Chance: torch, numpy and random are seeded, unless the job seeds them itself."
+
+
+def _warnings(
+    job: Job, contract: Contract, facts: Facts, holder: Path | None, sources: Mapping[str, str]
+) -> Iterator[str]:
+    if holder and holder.name != NAME:
+        yield f"[tool.flopsan] was copied from {holder.name}, and is no longer read there."
+    if not job.cwd.is_relative_to(job.root):
+        yield f"The contract's command runs from {job.root}, and not from here. Check its relative paths."
+    if job.marker or job.allow_write or job.timeout_s:
+        yield "The contract does not hold --step-at, --allow-write or --timeout. Pass them to each command."
+    if (sources.get("command"), sources.get("job-steps")) == (
+        "given",
+        "kept",
+    ) and facts.job_steps != contract.job_steps:
+        yield "The command is new, and `job-steps` was kept. Check that it still holds."
+    if contract.goal == "run" and not contract.job_steps:
+        yield "The goal is the whole run, and its length is not known. Set it with --job-steps or --job-time."
+    if facts.files and not any(map(contract.allows, facts.files)):
+        yield "`files` allows none of the files that ran, so no edit can pass."
+    for place, peak in (("host", facts.peak_host_bytes), ("device", facts.peak_device_bytes)):
+        if (most := getattr(contract, f"{place}_bytes")) and peak and peak > most:
+            yield f"The job already takes {units.size(peak)} of {place} memory, which is over the budget."
+    if unprotected := landlock.unprotected():
+        yield unprotected
