@@ -53,8 +53,10 @@ class Contract:
     tests: tuple[str, ...] = ()
 
     def allows(self, file: str) -> bool:
-        """Whether this file, given from the project's top, may be edited."""
-        return _spec(self.files).match_file(file)
+        """Whether a file, named from the project's top, may be edited. The last fitting pattern decides."""
+        if last := next((each for each in reversed(self.files) if _spec(each).match_file(file)), None):
+            return not last.startswith("!")
+        return bool(self.files) and self.files[0].startswith("!")
 
 
 def contract_of(settings: Settings) -> Contract:
@@ -63,7 +65,8 @@ def contract_of(settings: Settings) -> Contract:
             if not _words(key, each) and key == "tests":
                 raise FlopsanError('`tests` has an empty command. Write one as "pytest -q".')
     _words("command", settings.command or "")
-    _spec(files := tuple(settings.files))
+    for each in settings.files:
+        _spec(each)
     host, device, budget = settings.host_memory, settings.device_memory, settings.time_budget
     tolerances = msgspec.structs.asdict(settings.tolerances)
     return Contract(
@@ -71,7 +74,7 @@ def contract_of(settings: Settings) -> Contract:
         goal=settings.goal,
         job_steps=settings.job_steps,
         explain=settings.explain,
-        files=files,
+        files=tuple(settings.files),
         level=settings.level,
         tolerances={kind: value for kind, value in tolerances.items() if value is not None},
         host_bytes=None if host is None else size_bytes("host-memory", host),
@@ -115,11 +118,10 @@ def _words(key: str, command: str) -> list[str]:
         raise FlopsanError(f"`{key}` is wrong. {error}") from None
 
 
-def _spec(files: tuple[str, ...]) -> GitIgnoreSpec:
-    patterns = ["*" if each in (".", "./") else re.sub(r"^(!?)\./", r"\1/", each) for each in files]
-    if patterns and patterns[0].startswith("!"):  # exceptions alone are exceptions from everything
-        patterns.insert(0, "*")
+def _spec(pattern: str) -> GitIgnoreSpec:
+    """Of one pattern, without its `!`: git would not let a folder be an exception to `*`."""
+    path = pattern.removeprefix("!")
     try:
-        return GitIgnoreSpec.from_lines(patterns)
+        return GitIgnoreSpec.from_lines(["*" if path in (".", "./") else re.sub(r"^\./", "/", path)])
     except (ValueError, re.error) as error:
         raise FlopsanError(f'`files` is wrong: {error}. Write a pattern as "model/*.py".') from None

@@ -77,8 +77,10 @@ def with_keys(text: str, wanted: Mapping[str, Any]) -> str:
             table = next(iter(parsed))
         lines = top if table is None else tables
         key = (table or next(iter(parsed))) if parsed else examples.get(statement) if table is None else None
-        if key not in changed:
+        if key is None or key not in changed:
             lines.append(statement)
+        elif wanted[key] is None:
+            lines += [f"# {each}" for each in statement.split("\n")] if parsed else [statement]
         elif not parsed:
             top += [_commented(key, pending.pop(key))] if key in pending else []
         else:

@@ -169,6 +169,7 @@ def _shortened(facts: Facts, contract: Contract) -> Iterator[str]:
         count = f"{schedule.ENOUGH[-1][0]} to {schedule.ENOUGH[0][0]:,} steps, the fewer the slower they are"
     else:
         timed = min(max(least, int(seconds * 1e9) // facts.step_ns) for least, seconds in schedule.ENOUGH)
+        timed = round(timed, -1) if timed > 100 else timed
         count = f"about {timed:,} steps"
         if total := contract.job_steps:
             count = f"about {timed:,} of its {total:,} steps" if timed < total else f"all {total:,} steps"

@@ -37,7 +37,7 @@ class _Dialogue(contextlib.ExitStack):
         self.close()
         self._show = None
         if problem:
-            click.secho(plain(problem), err=True, fg="yellow")
+            click.secho(plain(f"Try again: {problem}"), err=True, fg="yellow")
         click.echo(plain(question + f" [{default}]" * bool(default) + " "), err=True, nl=False)
         if not (answer := sys.stdin.readline()):
             click.echo(err=True)

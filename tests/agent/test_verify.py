@@ -65,6 +65,7 @@ def test_a_wrong_patch_is_refused_from_the_command_line(repository):
     result = json.loads(done.stdout)
     assert (done.returncode, result["verdict"]) == (1, "parity-failed")
     assert "output of Net" in result["parity"]["first_difference"]
+    assert done.stderr.index("A verdict takes about 5 launches") < done.stderr.index("Timing the original")
     assert "more launches and" in done.stderr
 
 
