@@ -47,6 +47,20 @@ def from_turns(rounds: Sequence[Sequence[Pair]]) -> Speedup:
     return _around(fmean(logs), math.sqrt(spread / len(logs)), freedom)
 
 
+def despite_waits(rounds: Sequence[Sequence[Pair]], waits: Sequence[Sequence[Pair]]) -> Speedup:
+    """`waits` has, for each turn, how long each side was ready to run and had no core.
+
+    On a busy machine one process can keep the busier core for a whole round. A wait may also be an edit's
+    own doing, so the interval must hold both with the waits and without them.
+    """
+    unhindered = [
+        [(max(a - x, a // 10, 1), max(b - y, b // 10, 1)) for (a, b), (x, y) in zip(*each, strict=True)]
+        for each in zip(rounds, waits, strict=True)
+    ]
+    whole, net = from_turns(rounds), from_turns(unhindered)
+    return Speedup(whole.ratio, min(whole.low, net.low), max(whole.high, net.high))
+
+
 def from_launches(pairs: Sequence[Pair]) -> Speedup:
     """From pairs of processes that ran one after the other. The floor counts as two more pairs."""
     logs = [math.log(before / after) for before, after in pairs]

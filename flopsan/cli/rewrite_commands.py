@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,8 @@ def fix(paths: tuple[str, ...], output_format: str, output: Path | None, **optio
 
     if options["opt_in"] and Path(options["opt_in"]).exists():  # `--opt-in train.py`
         paths, options["opt_in"] = (options["opt_in"], *paths), ""
+    if len(paths) == 1 and re.fullmatch("[0-9a-f]{12}", paths[0]) and not Path(paths[0]).exists():
+        options["finding"], paths = paths[0], paths[1:]
     preview = api.fix(paths or (".",), **options)
     emit(preview.to_json() if output_format == "json" else preview.diff, output)
     if output_format != "json":

@@ -4,6 +4,16 @@ from __future__ import annotations
 
 import difflib
 
+ALIKE = 0.8  # how much of an edited line must be left for it to be the same one
+MOST_COMPARISONS = 2500
+
+
+def _likeness(old: bytes, new: bytes) -> float:
+    runs = (
+        each.size for each in difflib.SequenceMatcher(None, old, new, autojunk=False).get_matching_blocks()
+    )
+    return sum(size for size in runs if size > 3) / max(1, len(old))
+
 
 class LineMap:
     def __init__(self, before: bytes, after: bytes) -> None:
@@ -18,9 +28,15 @@ class LineMap:
                 self._near[line + 1] = max(1, min(new_start + line - start + 1, new_end))
                 if kind == "equal" or (kind == "replace" and end - start == new_end - new_start):
                     self._exact[line + 1] = self._near[line + 1]
+                elif kind == "replace" and (end - start) * (new_end - new_start) <= MOST_COMPARISONS:
+                    likeness, at = max(
+                        (_likeness(old[line], new[at]), -at) for at in range(new_start, new_end)
+                    )
+                    if likeness >= ALIKE:
+                        self._exact[line + 1] = self._near[line + 1] = 1 - at
 
     def forward(self, line: int) -> int | None:
-        """None for a line that is gone, or that became several."""
+        """None for a line that is gone."""
         return self._exact.get(line)
 
     def near(self, line: int) -> int:

@@ -33,7 +33,11 @@ def test_help_imports_nothing_heavy():
         (["fix", "missing.py"], "There is no missing.py"),
         (["fix", "broken.py"], "Cannot read broken.py"),
         (["fix", "--select", "colector-in-loop"], "Did you mean collector-in-loop?"),
-        (["fix", "--select", "input-bound"], "has no rewrite"),
+        (["fix", "--select", "python-loop"], "has no rewrite"),
+        (["fix", "0123456789ab"], "there is no run"),
+        (["fix", "--opt-in", "not a name"], "environment variable"),
+        (["optimize", "--branch", "train.py"], "needs a git repository"),
+        (["optimize", "train.py", "--time-budget", "soon"], "no duration"),
     ],
 )
 def test_a_mistake_is_one_message_and_status_2(project, arguments, message):

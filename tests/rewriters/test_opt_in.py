@@ -87,12 +87,7 @@ def test_the_default_is_the_old_program_and_the_variable_gives_the_new(before, a
 
 
 def test_a_second_application_changes_nothing():
-    code = b"import gc, torch
-opt = torch.optim.Adam(ps)
-for batch in data:
-    work()
-    gc.collect()
-"
+    code = b"import gc, torch\nopt = torch.optim.Adam(ps)\nfor x in data:\n    work()\n    gc.collect()\n"
     requests = {REWRITES[name]: None for name in ("drop-collector", "fused-optimizer")}
     once = opted_in(propose("job.py", code, requests), "FAST")
     assert len(once.changes) == 2
