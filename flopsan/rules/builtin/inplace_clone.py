@@ -1,5 +1,5 @@
-"""An in-place SiLU, Mish or Hardswish needs its input for the backward pass, so autograd clones it first.
-That saves no memory.
+"""An in-place SiLU, Mish, Hardswish, Hardsigmoid or ReLU6 needs its input for the backward pass, so
+autograd clones it first. That saves no memory.
 
 In the source: one of them with `inplace=True`. An in-place ReLU needs only its output, and does not clone.
 
@@ -20,10 +20,17 @@ from flopsan.rules import (
     Simulator,
     Suspicion,
     Trace,
-    claims_at,
 )
+from flopsan.rules.builtin.model_calls import lines_with, model_places
 
-CLONING = {"SiLU": "silu", "Mish": "mish", "Hardswish": "hardswish"}
+CLONING = {
+    "SiLU": "silu",
+    "Mish": "mish",
+    "Hardswish": "hardswish",
+    "Hardsigmoid": "hardsigmoid",
+    "ReLU6": "relu6",
+}
+OPS = [f"aten::{name}_" for name in (*CLONING.values(), "hardtanh")]
 ADVICE = "Leave out inplace=True: it saves no memory there."
 
 
@@ -40,11 +47,21 @@ def check(code: Code) -> Iterator[Suspicion]:
 def find(profile: Profile) -> Iterator[Claim]:
     events = profile.events
     clones = profile.where(events.name == "aten::clone")
-    clones = clones[
-        events.name.pick(events.parent[clones]).isin(f"aten::{name}_" for name in CLONING.values())
-    ]
-    yield from claims_at(
-        profile, clones, f"An in-place activation clones its input for the backward pass. {ADVICE}"
+    clones = clones[events.name.pick(events.parent[clones]).isin(OPS)]
+    if not clones.size:
+        return
+    # One claim for them all: each layer's part is small, and one edit removes them together.
+    own = profile.slices_of(clones)
+    stack = profile.costliest_stack(own)
+    made = lines_with(profile, rf"(?i)({'|'.join(CLONING)}|hardtanh)\b.*(inplace|True)|inplace\s*=\s*True")
+    yield Claim(
+        own,
+        profile.place(stack),
+        f"An in-place activation clones its input for the backward pass. {ADVICE}",
+        [*made[:3], *model_places(profile, stack)],
+        profile.count(clones),
+        profile.size_bytes(clones),
+        rewrite="out-of-place",
     )
 
 
@@ -61,7 +78,8 @@ RULE = Rule(
     "in-place activations",
     check,
     find,
-    cues="SiLU|silu|Mish|mish|ardswish",
+    rewrite="out-of-place",
+    cues="SiLU|silu|Mish|mish|ardswish|ardsigmoid|ReLU6|relu6",
     invalid=["act = nn.SiLU(inplace=True)", Trace(lambda job: _activating(job, clones=True))],
     valid=["act = nn.ReLU(inplace=True)", Trace(lambda job: _activating(job, clones=False))],
 )

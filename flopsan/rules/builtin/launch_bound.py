@@ -5,6 +5,9 @@ not shown by default.
 
 In a run on a GPU, from 5%: the gaps of under a millisecond in which the GPU waits for a launch.
 
+In a run on the CPU, from 15%: a model that is not compiled, and runs many elementwise ops and reductions.
+The cost is an estimate: half of the model's time outside products, convolutions and attention.
+
 Compile the hot module in place, with `module.compile()`, so that checkpoint keys gain no prefix. Or use CUDA
 graphs, or a larger batch.
 """
@@ -21,6 +24,7 @@ from flopsan.rules import (
     SHAPES,
     Claim,
     Code,
+    Place,
     Profile,
     Rule,
     Simulator,
@@ -29,6 +33,7 @@ from flopsan.rules import (
     how_often,
     units,
 )
+from flopsan.rules.builtin.model_calls import lines_with, model_calls, model_places
 from flopsan.rules.tables import MOST, NONE, Ids, changes, common_stack, positions
 
 # Dispatching an op takes tens of microseconds, and a module's Python a few hundred. More is other work.
@@ -38,8 +43,63 @@ FEWEST_OPS = 4  # in a loop's body
 # Every eager job has some such gaps, and the profiler widens them.
 SMALLEST_SHARE = 0.05
 
+# The compiler calls the same kernels for these, so their time stays.
+UNFUSED = (
+    r"(?i)linear|mm|matmul|conv|einsum|attention|lstm|gru|rnn|transformer|embedding|batch_?norm|pool|linalg|fft"
+    r"|sort|topk|AccumulateGrad"
+)
+ARITHMETIC = (
+    r"^aten::(add|r?sub|mul|div|neg|pow|square|r?sqrt|exp|log|log1p|sin|cos|tanh|erf|sigmoid|abs|clamp\w*|where"
+    r"|mean|var|std|sum|reciprocal|relu|gelu|silu|softplus|lerp|m(ax|in)imum)_?$"
+)
+# A plain transformer block has about three, and one with its norms, GELU and RoPE written out has thirty.
+FEWEST_ARITHMETIC = 40
+FUSED_GAIN = 0.5
+SMALLEST_CPU_SHARE = 0.15  # compiling takes tens of seconds, and the gain is an estimate
+# A module that runs this often in a step is a loop's body, which compiles far sooner than the unrolled loop.
+FEWEST_TURNS = 16
+
 
 def find(profile: Profile) -> Iterator[Claim]:
+    return _gaps(profile) if profile.on_gpu else _unfused(profile)
+
+
+def _unfused(profile: Profile) -> Iterator[Claim]:
+    events, slices = profile.events, profile.slices
+    if not profile.live or profile.has("compiled") or lines_with(profile, r"torch\.jit\.(script|trace)"):
+        return
+    ops = profile.ops[(events.module[profile.ops] != "") & (events.phase[profile.ops] == "forward")]
+    count = profile.count(ops[events.name[ops].matches(ARITHMETIC)])
+    if count < FEWEST_ARITHMETIC * len(profile.timed):
+        return
+    own = positions(slices.phase.isin(("forward", "backward")) & (slices.module != ""))
+    own = own[~events.name.pick(slices.op[own]).matches(UNFUSED)]
+    place, *related = _places(profile, own, common_stack(profile, own))
+    yield Claim(
+        own,
+        place,
+        f"The model runs an elementwise op or a reduction {how_often(profile, count)}, each with its own "
+        "dispatch and its own pass over memory. Fuse them with torch.compile.",
+        related,
+        count,
+        shares=FUSED_GAIN,
+        rewrite="compile",
+        confidence="medium",
+        smallest_share=SMALLEST_CPU_SHARE,
+    )
+
+
+def _places(profile: Profile, own: Ids, stack: int) -> list[Place | None]:
+    name, events = _module(profile, own), profile.events
+    if "." in name:
+        turns = int(((events.kind == "module") & (events.name == name)).sum())
+        models = int(((events.kind == "module") & (events.name == name.partition(".")[0])).sum())
+        if turns >= FEWEST_TURNS * max(1, models) and (calls := model_calls(profile, name)):
+            return [profile.place(calls[0])]
+    return model_places(profile, stack)
+
+
+def _gaps(profile: Profile) -> Iterator[Claim]:
     events, slices = profile.events, profile.slices
     idle = (slices.state == "idle") & (slices.duration_ns > 0)
     runs = np.flatnonzero(changes(idle))
@@ -68,15 +128,18 @@ def find(profile: Profile) -> Iterator[Claim]:
         if not profile.live and profile.has("python")
         else ""
     )
+    place, *related = _places(profile, own, stack)
+    in_model = profile.cost_ns(own[slices.module[own] != ""]) >= profile.cost_ns(own) / 3
     yield Claim(
         own,
-        profile.place(stack),
+        place if in_model else profile.place(stack),
         f"The GPU waits for the next launch {how_often(profile, count)}: "
         f"{units.duration(profile.cost_ns(own) / max(1, count))} each time, for kernels of "
         f"{units.duration(float(np.median(events.duration_ns[work])))}. {advice}, or use a larger "
         f"batch.{inflated}",
-        profile.callers(stack),
+        related if in_model else profile.callers(stack),
         count,
+        rewrite="compile" if in_model and not profile.has("compiled") else None,
         smallest_share=SMALLEST_SHARE,
     )
 
@@ -107,7 +170,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                 message = (
                     f"Each turn of this loop launches about {ops} small kernels. Fuse its body with {advice}."
                 )
-                yield Suspicion(loop, message, "low")
+                yield Suspicion(loop, message, "low", fixable=False)
 
 
 RULE = Rule(
@@ -115,7 +178,7 @@ RULE = Rule(
     "launches",
     check,
     find,
-    needs_gpu=True,
+    rewrite="compile",
     sure_with=(),
     cues="",
     invalid=[Trace(lambda job: job.model(layers=200, kernel_us=4))],

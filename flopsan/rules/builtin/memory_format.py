@@ -5,6 +5,9 @@ model, so it is not shown by default.
 
 In a run on a GPU: the conversions' kernels.
 
+In a run on the CPU, from 10%: oneDNN's convolutions, in a project that never names `channels_last`. oneDNN
+converts inside the op, so the cost is an estimate: a quarter of the convolutions, batch norms and pooling.
+
 Move the model and its input to `memory_format=torch.channels_last`. A later `.view` may then need to be a
 `.reshape`.
 """
@@ -16,6 +19,7 @@ from collections.abc import Iterator
 from flopsan.rules import (
     Claim,
     Code,
+    Place,
     Profile,
     Rule,
     Simulator,
@@ -23,29 +27,68 @@ from flopsan.rules import (
     Trace,
     how_often,
 )
-from flopsan.rules.tables import common_stack
+from flopsan.rules.builtin.model_calls import lines_with, model_places
+from flopsan.rules.tables import Ids, common_stack, events_by_statement, flat_shapes
 
 ADVICE = "Move the model and its input to memory_format=torch.channels_last."
+FOLLOWS_LAYOUT = r"^aten::(conv2d|conv_transpose2d|batch_norm|\w*_pool2d|upsample_\w+2d)$"
+CPU_GAIN = 0.25
+SMALLEST_CPU_SHARE = 0.1  # the gain is an estimate
 
 
 def find(profile: Profile) -> Iterator[Claim]:
     kernels = profile.where(profile.events.category == "layout")
     if kernels.size:
         own, count = profile.slices_of(kernels), profile.count(kernels)
-        stack = common_stack(profile, own)
+        place, *related = _places(profile, own)
         yield Claim(
             own,
-            profile.place(stack),
+            place,
             f"A tensor's layout is converted around a convolution {how_often(profile, count)}. {ADVICE}",
-            profile.callers(stack),
+            related,
             count,
+            rewrite="channels-last",
         )
+    elif not profile.on_gpu and profile.has("source") and not lines_with(profile, "channels_last"):
+        yield from _on_cpu(profile)
+
+
+def _on_cpu(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    converting = events.op[profile.where(events.name == "aten::mkldnn_convolution")]
+    converting = converting[events.name.pick(converting) == "aten::conv2d"]
+    if converting.size:
+        own = profile.slices_of(profile.ops[events.name[profile.ops].matches(FOLLOWS_LAYOUT)], backward=True)
+        place, *related = _places(profile, own)
+        count = profile.count(converting)
+        yield Claim(
+            own,
+            place,
+            f"oneDNN converts the layout around a convolution {how_often(profile, count)}. {ADVICE}",
+            related,
+            count,
+            shares=CPU_GAIN,
+            rewrite="channels-last",
+            confidence="medium",
+            smallest_share=SMALLEST_CPU_SHARE,
+        )
+
+
+def _places(profile: Profile, own: Ids) -> list[Place | None]:
+    """With each `.view` of a feature map, and then any other, since they may have to change too."""
+    events = profile.events
+    views = profile.ops[events.name[profile.ops].isin(("aten::view", "aten::view_as"))]
+    views = views[events.shapes[views].where(lambda text: any(len(each) > 2 for each in flat_shapes(text)))]
+    places = [place for place, _ in events_by_statement(profile, views) if place]
+    return model_places(profile, common_stack(profile, own), places + lines_with(profile, r"\.view(_as)?\("))
 
 
 def check(code: Code) -> Iterator[Suspicion]:
     if not code.mentions("channels_last") and code.calls("torch.nn.Conv2d", "torchvision.models.*"):
         for call in code.calls_named("autocast")[:1]:
-            yield Suspicion(call, f"In 16 bits, convolutions are fastest channels-last. {ADVICE}", "low")
+            yield Suspicion(
+                call, f"In 16 bits, convolutions are fastest channels-last. {ADVICE}", "low", fixable=False
+            )
 
 
 def _convolving(job: Simulator, *conversions: str) -> None:
@@ -60,7 +103,7 @@ RULE = Rule(
     "layouts",
     check,
     find,
-    needs_gpu=True,
+    rewrite="channels-last",
     sure_with=["convolutions"],
     cues="Conv2d|autocast|torchvision",
     invalid=[Trace(lambda job: _convolving(job, "nchwToNhwcKernel"))],

@@ -31,6 +31,7 @@ from flopsan.rules import (
     how_often,
     units,
 )
+from flopsan.rules.builtin.model_calls import lines_with
 from flopsan.rules.tables import (
     LOST,
     NONE,
@@ -85,17 +86,24 @@ def _slow_first_calls(profile: Profile) -> Iterator[Claim]:
             else ""
         )
         advice = next((text for part, text in ADVICE.items() if part in name), "Pad")
+        tunes = profile.on_gpu and "conv" in name
+        switches = lines_with(profile, r"cudnn\.benchmark\s*=|\bbenchmark\s*=\s*True") if tunes else []
         inside = profile.slices_of(own)
-        if not (profile.on_gpu and "conv" in name):  # a convolution's trial kernels are lost time too
+        if not tunes:  # a convolution's trial kernels are lost time too
             inside = inside[profile.slices.state[inside].isin(LOST)]
         yield Claim(
             inside,
             place,
             f"{name} takes {units.duration(usual_ns[worst])}, but {units.duration(own_ns[worst])} on a new "
             f"shape{also}, {how_often(profile, count)}. {advice} the inputs to a few sizes.",
-            [profile.place(profile.costliest_stack(inside)), *profile.callers(events.stack[own[worst]])],
+            [
+                *switches,
+                profile.place(profile.costliest_stack(inside)),
+                *profile.callers(events.stack[own[worst]]),
+            ],
             count,
             shares=1 - usual_ns.sum() / own_ns.sum(),
+            rewrite="sdpa-backends" if "cudnn_attention" in name else "benchmark-off" if switches else None,
         )
 
 
@@ -233,6 +241,7 @@ RULE = Rule(
     "rebuilt plans",
     check,
     find,
+    rewrite="benchmark-off",
     sure_with=["shapes"],
     cues="cudnn|CUDNN",
     invalid=[

@@ -18,6 +18,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from flopsan.rules import Claim, Code, Profile, Rule, Simulator, Suspicion, Trace, dotted, how_often
+from flopsan.rules.builtin.model_calls import lines_with
 from flopsan.rules.builtin.transfers import moves
 from flopsan.rules.tables import LOST, NONE, by_statement, positions
 
@@ -42,6 +43,7 @@ def find(profile: Profile) -> Iterator[Claim]:
             yield Claim(compiling, None, "", excuse="only the first compilation")
     graphs = len({found[1] for found in regions.values()})
     breaks = f" The model runs as {graphs} graphs; TORCH_LOGS=graph_breaks says why." if graphs > 1 else ""
+    calls = lines_with(profile, r"torch\.compile\b|@compile\b|(?<!\bre\.)\bcompile\(")
     for own, stack in by_statement(profile, compiling):
         samples = profile.samples
         waited = (samples.phase == "compile") & np.isin(
@@ -53,8 +55,9 @@ def find(profile: Profile) -> Iterator[Claim]:
             profile.place(stack),
             f"torch.compile compiles again after warm-up, {how_often(profile, count)}. TORCH_LOGS=recompiles "
             f"names the guard that fails. If it is a size, use mark_dynamic or dynamic=True.{breaks}",
-            profile.callers(stack),
+            [*calls, *profile.callers(stack)],
             count,
+            rewrite="dynamic-shapes",
         )
 
 
@@ -62,7 +65,9 @@ def check(code: Code) -> Iterator[Suspicion]:
     for call in code.calls("torch.compile"):
         if (heat := code.heat(call)).hot and call.args:
             message = f"torch.compile is called {heat.when}. Compile once, outside, and keep the result."
-            yield Suspicion(call, message, "medium" if code.loops(call) or not heat.doubt else "low")
+            yield Suspicion(
+                call, message, "medium" if code.loops(call) or not heat.doubt else "low", fixable=False
+            )
     for node in code.nodes(ast.AugAssign):
         name = dotted(node.target)
         is_counter = name.startswith("self.") and code.value(node.target).kind == "number"
@@ -74,6 +79,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                 f"`{name}` is a Python number that changes {code.heat(node).when}, so torch.compile "
                 "recompiles for it. Keep it in a buffer.",
                 "medium" if sure else "low",
+                fixable=False,
             )
     for call, moved, _ in moves(code):
         statement, name = code.statement(call), dotted(moved)
@@ -85,7 +91,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                 "buffer, with persistent=False."
             )
             if heat.hot:
-                yield Suspicion(call, message)
+                yield Suspicion(call, message, fixable=False)
 
 
 def _compiling(job: Simulator, at: Sequence[int]) -> None:
@@ -104,6 +110,7 @@ RULE = Rule(
     "recompilation",
     check,
     find,
+    rewrite="dynamic-shapes",
     sure_with=["compiled"],
     cues="",
     invalid=[

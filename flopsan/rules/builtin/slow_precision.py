@@ -16,6 +16,7 @@ import re
 from collections.abc import Iterator
 
 from flopsan.rules import Claim, Code, Profile, Rule, Simulator, Suspicion, Trace, last_name
+from flopsan.rules.builtin.model_calls import lines_with, model_places
 from flopsan.rules.tables import Ids, by_statement, common_stack, flat_shapes, positions, short
 
 FLOAT32 = re.compile(
@@ -30,6 +31,7 @@ TENSOR_CORE_GAIN = 0.75
 # Padding a vocabulary to a multiple of 64 gave nanoGPT a quarter.
 ALIGNMENT_GAIN = 0.25
 NO_TF32 = re.compile(r"\b(V100|T4|P100|RTX 20\d\d|TITAN|MI[12]\d\d)")
+SWITCHES = r"matmul\.allow_tf32|fp32_precision|set_float32_matmul_precision"
 SMALLEST_SHARE = 0.05  # the gain is an estimate, and float32 may be needed
 
 
@@ -42,14 +44,16 @@ def find(profile: Profile) -> Iterator[Claim]:
         kernel, stack = _costliest(profile, own), common_stack(profile, own)
         old = NO_TF32.search(profile.recording.machine.get("gpu") or "") or names.startswith("volta_").any()
         tf32 = "" if old else 'Allow TF32 with torch.set_float32_matmul_precision("high"), or '
+        place, *related = model_places(profile, stack, lines_with(profile, SWITCHES)[:2])
         yield Claim(
             own,
-            profile.place(stack),
+            place,
             f"Products run in float32 without tensor cores, as {short(events.name[kernel])} does. "
             f"{tf32}{'use' if tf32 else 'Use'} autocast. This changes precision.",
-            profile.callers(stack),
+            related,
             profile.count(profile.where(events.name.matches(FLOAT32) & ~events.name.matches(NARROW))),
             shares=TENSOR_CORE_GAIN,
+            rewrite=None if old else "tf32",  # nor has an old GPU bfloat16
             smallest_share=SMALLEST_SHARE,
         )
     misaligned = running[names.matches(MISALIGNED)]
@@ -89,7 +93,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                     f"{width:,} is no multiple of 8, so 16-bit products take a slow kernel. Pad it to "
                     f"{-(-width // 64) * 64:,}."
                 )
-                yield Suspicion(call, message)
+                yield Suspicion(call, message, fixable=False)
     allow = (
         'torch.backends.cuda.matmul.fp32_precision = "tf32"'
         if code.torch >= (2, 9)
@@ -111,6 +115,7 @@ RULE = Rule(
     "precision",
     check,
     find,
+    rewrite="tf32",
     needs_gpu=True,
     sure_with=(),
     cues=r"Linear|allow_tf32|\.backward\(",

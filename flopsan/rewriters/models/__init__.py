@@ -1,0 +1,1 @@
+"""Finds the model that a finding is about, for the rewrites that change a whole model."""

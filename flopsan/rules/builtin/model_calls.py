@@ -1,0 +1,66 @@
+"""For the rules whose remedy is the whole model's: where the job calls it, and where it makes a setting."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from flopsan.rules import Place, Profile
+from flopsan.rules.tables import NONE, Ids, positions, totals
+
+MOST_RELATED = 5
+# A model with less of the forward passes' time than this is not worth changing.
+SMALLEST_MODEL = 0.1
+
+
+def model_calls(profile: Profile, name: str = "") -> list[int]:
+    """The stacks that call the outermost models, or the module of this name, the costliest first."""
+    events = profile.events
+    calls = positions(events.kind == "module")
+    calls = calls[events.name[calls].isin([name] if name else (m.name for m in profile.recording.modules))]
+    calls = calls[np.argsort(events.start_ns[calls], kind="stable")]
+    lines = positions(events.kind == "line")
+    if not calls.size or not lines.size:
+        return []
+    calls = calls[events.start_ns[calls] >= np.append(0, np.maximum.accumulate(events.end_ns(calls))[:-1])]
+    times = totals(_stacks_at(profile, lines, calls), events.duration_ns[calls])
+    enough_ns = SMALLEST_MODEL * sum(times.values())
+    ranked = sorted(times, key=lambda stack: -times[stack])
+    return [stack for stack in ranked if stack != NONE and times[stack] >= enough_ns]
+
+
+def _stacks_at(profile: Profile, lines: Ids, calls: Ids) -> Ids:
+    events = profile.events
+    lines = lines[np.argsort(events.start_ns[lines], kind="stable")]
+    running = np.searchsorted(events.start_ns[lines], events.start_ns[calls], "right") - 1
+    return np.asarray(events.stack[lines[np.maximum(running, 0)]])
+
+
+def model_places(profile: Profile, stack: int, others: Sequence[Place] = ()) -> list[Place | None]:
+    """The place of a finding on the whole model, and then its related ones. The job's script comes last.
+
+    A trace does not say where the model is called, so there they are `stack` and its callers.
+    """
+    first, *rest = model_calls(profile) or [stack]
+    place, callers = profile.place(first), profile.callers(first)
+    calls = [each for each in map(profile.place, rest[:2]) if each]
+    if not profile.live:
+        return [place, *others, *callers]
+    named = {each.file for each in (place, *calls, *callers[-1:]) if each}
+    files = {each.file: each for each in (*callers, *others)[::-1] if each.file not in named}
+    return [place, *[*calls, *files.values(), *others][: MOST_RELATED - 1], *callers[-1:]]
+
+
+def lines_with(profile: Profile, pattern: str) -> list[Place]:
+    """The statements that match. Each file's first comes before any file's second."""
+    search = re.compile(pattern).search
+    found = [
+        (rank, profile.statement(file, number))
+        for file, source in profile.sources.items()
+        for rank, number in enumerate(
+            at for at, line in enumerate(source.lines, 1) if search(line.partition("#")[0])
+        )
+    ]
+    return [place for _, place in sorted(found, key=lambda each: each[0])]

@@ -1,0 +1,48 @@
+"""Small jobs, and what a run would have said of them, for the rewrites that change a whole model."""
+
+from textwrap import dedent
+
+from flopsan.rewriters.seen import Seen
+from flopsan.rules.finding import Finding, Related
+
+NET = """\
+import torch
+from torch import nn
+import torch.nn.functional as F
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.layer(x).tanh()
+
+"""
+
+
+def job(code):
+    return NET + dedent(code).lstrip("\n")
+
+
+def here(code):
+    return [at for at, line in enumerate(dedent(code).lstrip("\n").splitlines(), 1) if "# here" in line]
+
+
+def measured(file, line, *related, rewrite="", source="", **facts):
+    places = tuple(Related(*each) for each in related)
+    finding = Finding(
+        "", "", file, line, line, None, "high", (0,), 1, None, places, "measured", 1, 0.5, "", rewrite, source
+    )
+    return Seen((finding,), **facts)
+
+
+def reasons(proposal):
+    assert proposal.after == proposal.before
+    return " ".join(each.reason for each in proposal.declined)
+
+
+def run(code):
+    names = {}
+    exec(compile(code, "job.py", "exec"), names)
+    return names

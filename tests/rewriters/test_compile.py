@@ -1,0 +1,164 @@
+import copy
+import pickle
+
+import pytest
+import torch
+
+from flopsan.rewriters.catalogue import REWRITES
+from flopsan.rewriters.seen import Seen
+
+from .model_jobs import NET, here, job, measured, reasons
+
+
+@pytest.fixture
+def compiled(rewrite):
+    def apply(code, **context):
+        after = rewrite("compile", code, here(code), **context).after.decode()
+        assert rewrite("compile", after, here(after), **context).after.decode() == after
+        return after
+
+    return apply
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        """
+        model = Net().to(device)
+        + model.compile()
+        criterion = nn.CrossEntropyLoss()
+        for x, y in loader:
+            loss = criterion(model(x), y)  # here
+        """,
+        """
+        def step(net, x):
+            return net(x)  # here
+        def main():
+            model = Net()
+            model = model.cuda()
+            + model.compile()
+            step(x=x, net=model)
+        """,
+        """
+        class Trainer:
+            def __init__(self, model):
+                self.model = model.to("cuda")
+            def step(self, x):
+                self.model(x)  # here
+        net = Net()
+        + net.compile()
+        Trainer(net)
+        """,
+        """
+        if small:
+            model = Net()
+        elif large:
+            model = Net()
+        else:
+            model = build()
+        + model.compile()
+        model(x)  # here
+        """,
+        """
+        model = Net()
+        + model.compile()
+        if distributed:
+            model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            model = DDP(model, device_ids=[rank])
+        model(x)  # here
+        model = torch.load(best)
+        """,
+        """
+        model = DDP(Net())
+        + model.module.compile()
+        model.train()
+        model(x)  # here
+        """,
+        """
+        from transformers import AutoModelForCausalLM, AutoTokenizer
+        tokenizer = AutoTokenizer.from_pretrained(name)
+        model = AutoModelForCausalLM.from_pretrained(name).eval()
+        + model.compile()
+        model.generate(**tokenizer(text))  # here
+        """,
+        """
+        class Sampler(Net):
+            def generate(self, x):
+                return self(x)  # here
+        model = Sampler()
+        + model.compile()
+        """,
+        """
+        class Loop(nn.Module):
+            def __init__(self):
+                self.cell = Net()
+                + self.cell.compile()
+            def forward(self, xs):
+                return [self.cell(x) for x in xs]  # here
+        """,
+        """
+        model = nn.Sequential(Net(), Net())
+        + model.forward = torch.compile(model.forward)
+        model(x)  # here
+        torch.save(model.state_dict(), path)
+        """,
+        """
+        model = Net()
+        + model.compile()
+        average = copy.deepcopy(model)
+        model(x)  # here
+        torch.save(model, path)
+        """,
+    ],
+)
+def test_the_model_is_compiled_where_it_is_made(compiled, code):
+    before = "\n".join(line for line in code.split("\n") if not line.lstrip().startswith("+"))
+    assert compiled(job(before)) == job(code.replace("+ ", ""))
+
+
+def test_the_model_may_be_called_in_another_file(rewrite):
+    others = {"net.py": NET, "engine.py": "def fit(net):\n    net(x)\n"}
+    code = "from net import Net\nimport engine\nmodel = Net()\nengine.fit(model)\n"
+    after = rewrite("compile", code, [4], measured("engine.py", 2, ("job.py", 4)), others).after.decode()
+    assert after == code.replace("Net()\n", "Net()\nmodel.compile()\n")
+
+
+def test_a_layer_is_not_compiled_apart_from_its_model(rewrite):
+    code = job("model = Net()\nmodel(x)\n")
+    assert rewrite("compile", code, [11, 14]).after.decode().count("compile") == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "why"),
+    [
+        ("model = Net()\nif args.compile:\n    model = torch.compile(model)", "already"),
+        ("model = nn.DataParallel(Net())", "replicas"),
+        ("model = Net()\ntorch.jit.trace(model, x)", "refuses"),
+        ("model = Net()\ntorch.autograd.grad(y, x, create_graph=True)", "second derivatives"),
+        ("model = nn.Sequential(Net())\naverage = copy.deepcopy(model)", "a copy"),
+        ("model = nn.Sequential(Net())\ntorch.save(model, path)", "a copy"),
+        ("model = nn.LSTM(4, 4)", "single LSTM"),
+        ("from transformers import pipeline\nmodel = pipeline('fill-mask')", "does not show"),
+    ],
+)
+def test_it_declines(rewrite, code, why):
+    code = job(f"{code}\nmodel(x)  # here\n")
+    assert why in reasons(rewrite("compile", code, here(code)))
+
+
+def test_the_modes_follow_the_run(compiled):
+    options = REWRITES["compile"].options
+    assert options(Seen(device="cpu")) == ("default",)
+    assert "reduce-overhead" in options(Seen(device="cuda"))
+    assert options(Seen(device="cuda", shapes_vary=True)) == ("dynamic", "default")
+    assert "compile(dynamic=True)" in compiled(job("model = Net()\nmodel(x)  # here\n"), option="dynamic")
+
+
+def test_copies_pickles_and_keys_are_free_of_the_compiled_code(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function: lambda x: function(x))
+    model, x = torch.nn.Linear(2, 2, bias=False), torch.ones(2)
+    model.compile()
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        other.weight.data.zero_()
+        assert not other(x).any()
+    assert list(model.state_dict()) == ["weight"]
