@@ -1,0 +1,1 @@
+"""A small CTC speech recogniser."""
