@@ -162,3 +162,8 @@ def test_copies_pickles_and_keys_are_free_of_the_compiled_code(monkeypatch):
         other.weight.data.zero_()
         assert not other(x).any()
     assert list(model.state_dict()) == ["weight"]
+
+
+def test_a_file_that_only_defines_a_model_is_left_alone(rewrite):
+    code = NET.replace("nn.Linear(4, 4)", "nn.Sequential(first, second)")
+    assert rewrite("compile", code).changes == ()

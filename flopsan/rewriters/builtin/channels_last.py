@@ -36,6 +36,8 @@ _DTYPE = re.compile(r"torch\.\w+|.*dtype")
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     files, line = Files(source, lines), min(lines or [1])
+    if not lines and not files.mention(r"Conv(Transpose)?2d|torchvision\.models|\btimm\b"):
+        return
     models = called_models(files, whole=True)
     try:
         # Every file comes to the same verdict, so that the model and its views change together.

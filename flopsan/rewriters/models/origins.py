@@ -77,7 +77,8 @@ def called_models(files: Files, whole: bool = False) -> list[Model]:
                 earlier = found.get(key, model)
                 calls = earlier.calls if owners else (*earlier.calls, (source, call))
                 found[key] = replace(earlier, calls=calls, holders=(*earlier.holders, *model.holders))
-    return list((outer or inner).values())
+    # A part of a model is changed by itself only where a finding singles it out.
+    return list((outer or (inner if files.lines else {})).values())
 
 
 def _callee(source: Source, call: cst.Call) -> cst.BaseExpression | None:
