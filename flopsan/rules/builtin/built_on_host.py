@@ -65,7 +65,7 @@ def check(code: Code) -> Iterator[Suspicion]:
         message = (
             f"{code.quote(maker)} is made on the host and then copied, {heat.when}. Pass device= to it.{note}"
         )
-        yield Suspicion(call, message, confidence, related=[maker])
+        yield Suspicion(call, message, confidence, related=[maker], fixable=name not in RANDOM)
     for call in code.calls("torch.tensor", "torch.as_tensor"):
         if code.value(call).device == "gpu":
             yield from _constant(code, call, call)
@@ -94,13 +94,16 @@ def _constant(code: Code, call: ast.Call, maker: ast.Call) -> Iterator[Suspicion
             "Use torch.full, or a Python number." if values.kind == "number" else "Make it once, as a buffer."
         )
         message = f"{code.quote(maker)} is uploaded {heat.when}, though its values never change. {advice}"
-        yield Suspicion(call, message, "medium" if heat.hot or code.in_module(call) else "low")
+        confidence = "medium" if heat.hot or code.in_module(call) else "low"
+        is_literal = bool(maker.args) and isinstance(maker.args[0], ast.Constant | ast.UnaryOp)
+        yield Suspicion(call, message, confidence, fixable=is_literal and last_name(maker) == "tensor")
 
 
 RULE = Rule(
     "built-on-host",
     "tensors built on the host",
     check,
+    rewrite="build-on-device",
     explains=("host-device-copy", "host-sync"),
     needs_gpu=True,
     cues=r"\.(to|cuda|type_as)\(",

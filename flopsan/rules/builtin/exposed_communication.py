@@ -3,7 +3,8 @@
 In the source: gradient accumulation under DDP with no `no_sync`, or with one that is off by one from the
 optimizer's step; and a metric, a barrier or each parameter reduced at every step.
 
-In a run on a GPU: the collectives' time that no kernel hides.
+In a run on a GPU: the collectives' time that no kernel hides. On the CPU: what backward passes spend on
+reducing gradients, where the optimizer does not step after them.
 
 Run all but the last micro-batch under `no_sync()`, and mind a last, partial window. Reduce metrics together,
 at the log line.
@@ -31,9 +32,11 @@ from flopsan.rules import (
     units,
 )
 from flopsan.rules.builtin.transfers import each_step
-from flopsan.rules.tables import Ids, common_stack, positions, short, union_ns
+from flopsan.rules.tables import NONE, Ids, common_stack, cover_of, joined, positions, short, union_ns
 
 DDP_FORWARD = "DistributedDataParallel.forward"
+REDUCER_OPS = r"reducer::copy_bucket"
+ACCUMULATING = "Gradients are reduced for each micro-batch: run all but the last under no_sync()."
 # Below this a message's time is all latency.
 SMALL_BYTES = 1 << 16
 # No link between GPUs is this slow, so the rest is waiting.
@@ -41,6 +44,44 @@ SLOWEST_BYTES_A_SECOND = 1e9
 
 
 def find(profile: Profile) -> Iterator[Claim]:
+    return _on_gpu(profile) if profile.on_gpu else _on_cpu(profile)
+
+
+def _on_cpu(profile: Profile) -> Iterator[Claim]:
+    """Gloo works on threads of its own, while the backward pass waits for it outside any op."""
+    events, slices = profile.events, profile.slices
+    reducing = profile.where((events.name == "c10d::allreduce_") & (events.phase == "backward"))
+    needless = _needless_share(profile, reducing)
+    if not needless:
+        return
+    gloo = profile.where(events.name == "gloo:all_reduce")
+    waiting = positions((slices.phase == "backward") & (slices.event == NONE))
+    waiting = waiting[cover_of(events, gloo).at(slices.start_ns[waiting]) != NONE]
+    own = joined(
+        waiting, profile.slices_of(joined(reducing, profile.where(events.name.matches(REDUCER_OPS))))
+    )
+    stack, count = events.stack[reducing[0]], profile.count(reducing)
+    yield Claim(
+        own,
+        profile.place(stack),
+        f"Collectives run {how_often(profile, count)}, and the backward pass waits for them. {ACCUMULATING}",
+        profile.callers(stack),
+        count,
+        shares=needless,
+        rewrite="no-sync",
+    )
+
+
+def _needless_share(profile: Profile, reducing: Ids) -> float:
+    """Of the backward passes that make these launches, those after which no optimizer steps."""
+    events = profile.events
+    forwards = profile.where(events.name == DDP_FORWARD)
+    updates = len(profile.where(events.name.startswith("Optimizer.step#")))
+    passes = len(np.unique(np.searchsorted(forwards, reducing)))
+    return 1 - updates / passes if 0 < 2 * updates <= passes else 0.0
+
+
+def _on_gpu(profile: Profile) -> Iterator[Claim]:
     events, slices = profile.events, profile.slices
     own, kernels = positions(slices.state == "collective"), profile.where(events.category == "collective")
     if not own.size or not kernels.size:
@@ -51,26 +92,24 @@ def find(profile: Profile) -> Iterator[Claim]:
         slices.duration_ns[own].sum() / max(1, union_ns(events.start_ns[kernels], events.end_ns(kernels))),
     )
     name = short(next(iter(events.name[slices.event[own]].totals(slices.cost_ns[own]))))
+    reducing = kernels[events.phase[kernels] == "backward"]
+    accumulates = _needless_share(profile, events.parent[reducing]) > 0
     yield Claim(
         own,
         profile.place(stack),
         "Collectives run "
         f"{how_often(profile, count)}{f' ({each_step(profile, size_bytes)})' if size_bytes else ''}, and no "
         f"kernel hides {units.percent(exposed)} of their time, most of it in {name}. "
-        f"{_advice(profile, kernels)}",
-        profile.callers(stack),
+        f"{ACCUMULATING if accumulates else _advice(profile, kernels)}",
+        [profile.place(events.stack[reducing[0]]) if accumulates else None, *profile.callers(stack)],
         count,
         size_bytes,
+        rewrite="no-sync" if accumulates else None,
     )
 
 
 def _advice(profile: Profile, kernels: Ids) -> str:
     events = profile.events
-    forwards = profile.where(events.name == DDP_FORWARD)
-    reducing = events.parent[kernels[events.phase[kernels] == "backward"]]
-    updates = profile.where(events.name.startswith("Optimizer.step#"))
-    if 0 < 2 * len(updates) <= len(np.unique(np.searchsorted(forwards, reducing))):
-        return "Gradients are reduced for each micro-batch: run all but the last under no_sync()."
     sized = kernels[events.size_bytes[kernels] > 0]
     if (
         sized.size
@@ -102,9 +141,14 @@ def check(code: Code) -> Iterator[Suspicion]:
                 call,
                 f"Every rank waits at a barrier {heat.when}. Collectives need none.",
                 "low" if heat.doubt else "medium",
+                fixable=False,
             )
         elif isinstance(loop, ast.For) and code.value(loop.iter).role == "parameter":
-            yield Suspicion(call, "Each tensor is reduced by itself. Flatten them into buckets, as DDP does.")
+            yield Suspicion(
+                call,
+                "Each tensor is reduced by itself. Flatten them into buckets, as DDP does.",
+                fixable=False,
+            )
         elif (
             METRIC.search(last_name(reduced)) or REDUCER.search(code.symbol(call))
         ) and "forward" not in heat.reason:
@@ -112,7 +156,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                 f"{code.quote(reduced or call)} is reduced over the ranks {heat.when}. Sum it locally, and "
                 "reduce it when it is logged."
             )
-            yield Suspicion(call, message)
+            yield Suspicion(call, message, fixable=False)
     for call in code.calls_named("log", "log_dict") if code.mentions("sync_dist") else ():
         syncs, each_step = (code.argument(call, name) or Value() for name in ("sync_dist", "on_step"))
         if (
@@ -121,7 +165,9 @@ def check(code: Code) -> Iterator[Suspicion]:
             and code.symbol(call).endswith("training_step")
         ):
             yield Suspicion(
-                call, "sync_dist=True reduces this metric over the ranks. Log it with on_step=False."
+                call,
+                "sync_dist=True reduces this metric over the ranks. Log it with on_step=False.",
+                fixable=False,
             )
     if code.mentions(r"DistributedDataParallel|DDP\b") and not code.mentions(
         r"no_sync|require_backward_grad_sync|\.accumulate\("
@@ -175,7 +221,7 @@ def _off_by_one(code: Code) -> Iterator[Suspicion]:
                     f"no_sync goes by {code.quote(skipping)}, but the optimizer by {code.quote(stepping)}: "
                     "gradients are reduced after the wrong micro-batch."
                 )
-                yield Suspicion(node, message, "high", related=[stepping])
+                yield Suspicion(node, message, "high", related=[stepping], fixable=False)
 
 
 def _reducing(job: Simulator, stream: int) -> None:
@@ -190,7 +236,7 @@ RULE = Rule(
     "communication",
     check,
     find,
-    needs_gpu=True,
+    rewrite="no-sync",
     sure_with=["collectives"],
     cues=r"no_sync|\.backward\(|\.step\(",
     invalid=[

@@ -45,6 +45,8 @@ FSDP = r"^FSDP|^FullySharded"
 # Pinning is one line, and a copy is timed by the device, so a large pageable one is told from a small share.
 WORTH_PINNING_BYTES = 1 << 20
 PAGEABLE_SHARE = 0.005
+# A finding has room for only a few related lines.
+NEAREST_CALLERS = 3
 
 
 def find(profile: Profile) -> Iterator[Claim]:
@@ -71,16 +73,28 @@ def find(profile: Profile) -> Iterator[Claim]:
                 and direction == "upload"
                 and events.size_bytes[own].max() > WORTH_PINNING_BYTES
             )
+            callers = profile.callers(events.stack[own[0]])
+            is_batch = direction == "upload" and not _moves_weights(profile, own)
+            # The rewrite pins the loader that feeds the copy, which may be made in another file.
+            loaders = [profile.place(each.stack) for each in profile.settings("loader") if is_batch]
             yield Claim(
                 np.concatenate([exposed, staging]),
                 place,
                 f"{message}, and no kernel hides it. {_advice(profile, direction, own)}",
-                profile.callers(events.stack[own[0]]),
+                [*callers[:NEAREST_CALLERS], *loaders, *callers[NEAREST_CALLERS:]],
                 count,
                 size_bytes,
                 shares,
+                rewrite="async-upload" if is_batch else None,
                 smallest_share=PAGEABLE_SHARE if easy else Claim.smallest_share,
             )
+
+
+def _moves_weights(profile: Profile, copies: Ids) -> bool:
+    events = profile.events
+    large = copies[events.size_bytes[copies] > LARGE_BYTES]
+    sizes, steps = set(events.size_bytes[large].tolist()), set(events.step[large].tolist())
+    return len(sizes) > 1 and len(large) >= WEIGHT_TENSORS * len(steps)
 
 
 def _advice(profile: Profile, direction: str, copies: Ids) -> str:
@@ -89,7 +103,7 @@ def _advice(profile: Profile, direction: str, copies: Ids) -> str:
         return "Keep it on the GPU, or copy less of it" + (", into pinned memory." if pageable else ".")
     large = copies[events.size_bytes[copies] > LARGE_BYTES]
     sizes, steps = Counter(events.size_bytes[large].tolist()), len(set(events.step[large].tolist()))
-    many = len(sizes) > 1 and len(large) >= WEIGHT_TENSORS * steps
+    many = _moves_weights(profile, copies)
     # A copy's launch may be missing from the trace, so any range of FSDP's will do for many large ones.
     in_fsdp = profile.ranges(copies).matches(FSDP).mean() > 0.5
     if in_fsdp or (many and len(large) > 2 * len(sizes) and events.name.matches(FSDP).any()):
@@ -126,7 +140,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                 f"{code.quote(tensor)} stays on the host, and is uploaded {heat.when}. Register it as a "
                 "buffer, with persistent=False."
             )
-            yield Suspicion(call, message, heat.confidence)
+            yield Suspicion(call, message, heat.confidence, fixable=False)
     for call in code.nodes(ast.Call) if code.mentions(r"to_(device|cuda|gpu)\(") else ():
         moved = call.args and code.value(call.args[0]).role == "batch" and re.search(MOVERS, last_name(call))
         if moved and _blocks(code, call) and code.heat(call).hot and code.value(call).kind == "unknown":
@@ -137,6 +151,7 @@ def check(code: Code) -> Iterator[Suspicion]:
             "The batch is uploaded with a blocking copy, which also waits for the GPU's queue. Give the "
             "loader pin_memory=True, and pass non_blocking=True.",
             related=others,
+            fixable=last_name(first) in ("to", "cuda") or code.mentions(rf"def {last_name(first)}\("),
         )
 
 
@@ -170,6 +185,7 @@ RULE = Rule(
     "copies",
     check,
     find,
+    rewrite="async-upload",
     needs_gpu=True,
     sure_with=(),
     cues="",

@@ -71,6 +71,7 @@ def find(profile: Profile) -> Iterator[Claim]:
             [back, *profile.callers(stack)],
             profile.count(both),
             profile.size_bytes(both),
+            rewrite="keep-host-copy",
         )
 
 
@@ -160,6 +161,7 @@ RULE = Rule(
     "weights in transit",
     check,
     find,
+    rewrite="keep-host-copy",
     needs_gpu=True,
     sure_with=(),
     cues=r"\.(to|cuda|cpu)\(",

@@ -36,7 +36,8 @@ def check(code: Code) -> Iterator[Suspicion]:
             message = (
                 f"{code.quote(cast)} is made float before its upload. Upload the bytes, and cast on the GPU."
             )
-            yield Suspicion(call, message, heat.confidence, related=[cast])
+            is_near = code.function(cast) is code.function(call)
+            yield Suspicion(call, message, heat.confidence, related=[cast], fixable=is_near)
     for node in (*code.calls_named("float", "astype", "type", "to"), *code.nodes(ast.BinOp)):
         if _widens(code, node, sure=False) and _in_input(code, node) and code.value(node).device != "gpu":
             rest = code.lines[node.lineno - 1 : getattr(code.function(node), "end_lineno", None)]
@@ -45,6 +46,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                 "The image is made float in the input pipeline, so four times its bytes leave the worker "
                 "and cross the bus. Keep it uint8, and cast on the GPU.",
                 "low" if re.search(NEEDS_FLOAT, "\n".join(rest)) else "medium",
+                fixable=False,
             )
     for call in code.calls_named("astype", "to", "type", "byte") if code.mentions(r"uint8|\.byte\(") else ():
         if code.value(call).dtype == "uint8" and code.value(call).device == "cpu":
@@ -102,6 +104,7 @@ RULE = Rule(
     "wide-transfer",
     "wide transfers",
     check,
+    rewrite="copy-then-cast",
     saves=0.75,
     explains=("host-device-copy",),
     needs_gpu=True,

@@ -1,0 +1,110 @@
+from textwrap import dedent
+
+import pytest
+import torch
+
+from flopsan.agent.candidates import Tree, proposals_for
+from flopsan.rewriters.catalogue import REWRITES
+from flopsan.rewriters.seen import Seen
+from flopsan.rules.finding import Finding, Related
+
+HEAD = "import torch\nfrom torch.utils.data import DataLoader\n"
+LOADER = HEAD + "batches = DataLoader(data, 4)\n"
+LOOP = "for x in batches:\n    y = x.to(device)\n"
+
+FED = {
+    "tuple": "for i, (x, y) in enumerate(tqdm(batches)):\n    x, y = x.to(device), y.long().cuda()",
+    "dict": "for batch in batches:\n    batch = {k: v.to(args.device) for k, v in batch.items()}",
+    "entries": "for b in batches:\n    for k in b:\n        b[k] = b[k].to(device)",
+    "with a dtype": "for b in batches:\n    x = b['x'].to(device, torch.half)",
+    "next": "it = iter(batches)\nwhile True:\n    x, y = next(it)\n    x = x.to(rank)",
+    "argument": "def train(net, b):\n    for x in b:\n        net(x.cuda(0))\ntrain(net, b=batches)",
+    "generator": "def forever():\n    while True:\n        yield from batches\nx = next(forever()).cuda()",
+    "attribute": (
+        "class T:\n    def __init__(self, b):\n        self.b = b\n    def fit(self):\n"
+        "        for x in self.b:\n            x.to(self.device)\nT(batches)"
+    ),
+    "recursive": (
+        "def move(b):\n    if isinstance(b, list):\n        return [move(e) for e in b]\n"
+        "    return b.to(device)\nfor batch in batches:\n    batch = move(batch)"
+    ),
+    "told to block": "for x in batches:\n    x = x.to(device, non_blocking=False)",
+}
+LEFT = {
+    "may not be a tensor on the host": HEAD + "model = Net().to(device)",
+    "read too early": LOADER + "for x in batches:\n    out = model(x).to(device)",
+    "may be overwritten (line 6)": LOADER + LOOP + "    x.zero_()",
+    "may be overwritten (line 5)": (
+        HEAD + "stage = torch.empty(8).pin_memory()\nfor a in arrays:\n    stage.copy_(a)\n    stage.cuda()"
+    ),
+    "several CUDA streams": LOADER + "side = torch.cuda.Stream()\n" + LOOP,
+    "default device": LOADER + "torch.set_default_device('cuda')\n" + LOOP,
+    "does not take": LOADER + "class Batch:\n    def to(self, device): ...\n" + LOOP,
+    "cannot be pinned": HEAD + "data = TensorDataset(table().cuda())\nbatches = DataLoader(data)\n" + LOOP,
+    "already decides": LOADER + "for x in batches:\n    x.to(device, non_blocking=args.pin)",
+}
+
+
+@pytest.mark.parametrize("code", FED.values(), ids=FED)
+def test_a_batch_is_followed_to_its_loader(rewrite, code):
+    after = rewrite("async-upload", LOADER + code).after.decode()
+    assert "DataLoader(data, 4, pin_memory=True)" in after
+    assert after.count("non_blocking=True") == code.count(".to(") + code.count(".cuda(")
+
+
+@pytest.mark.parametrize(("reason", "code"), LEFT.items(), ids=LEFT)
+def test_it_says_why_it_declines(rewrite, reason, code):
+    proposal = rewrite("async-upload", code)
+    assert not proposal.changes
+    assert any(reason in each.reason for each in proposal.declined)
+
+
+def test_downloads_and_casts_stay_as_they_are(rewrite):
+    code = LOADER + "for x in batches:\n    x.to('cpu'), x.cpu(), x.to(torch.half), x.to(dtype)"
+    assert not rewrite("async-upload", code).changes
+
+
+def test_the_copies_beside_the_one_asked_for_change_too(rewrite):
+    code = LOADER + "for x, y in batches:\n    x = x.to(device)\n    y = y.to(device)\n"
+    after = rewrite("async-upload", code, {5}).after.decode()
+    assert after.count("non_blocking=True") == 2
+    assert not rewrite("async-upload", after, {5}).changes
+
+
+def test_only_the_loader_that_feeds_it_is_pinned(rewrite):
+    code = HEAD + "def make():\n    return DataLoader(a), DataLoader(b)\nbatches, other = make()\n" + LOOP
+    assert b"DataLoader(a, pin_memory=True), DataLoader(b)" in rewrite("async-upload", code).after
+
+
+@pytest.mark.parametrize("options", ["{'pin_memory': args.pin}", "load_options()"])
+def test_pinning_that_is_or_may_be_set_elsewhere_is_not_set_twice(rewrite, options):
+    code = HEAD + f"options = {options}\nbatches = DataLoader(data, **options)\n" + LOOP
+    assert b"DataLoader(data, **options)" in rewrite("async-upload", code).after
+
+
+def test_a_copy_to_mps_still_blocks(rewrite):
+    code = LOADER + "device = 'cuda' if gpu else 'mps'\n" + LOOP
+    assert b"x.to(device, non_blocking=torch.cuda.is_available())" in rewrite("async-upload", code).after
+
+
+def test_a_tensor_of_the_jobs_own_is_pinned_only_where_there_is_cuda(rewrite):
+    code = """
+        import torch
+        def get_batch(rows, device):
+            x = torch.stack([torch.tensor(row) for row in rows])
+            return x.to(device)
+        """
+    after, scope = rewrite("async-upload", code).after.decode(), {}
+    assert "(x.pin_memory() if torch.cuda.is_available() else x).to(device, non_blocking=True)" in after
+    exec(after, scope)
+    assert torch.equal(scope["get_batch"]([[1, 2]], "cpu"), torch.tensor([[1, 2]]))
+
+
+def test_a_loader_in_another_file_is_pinned_through_the_related_lines(tmp_path):
+    (tmp_path / "data.py").write_text(HEAD + "def make():\n    return DataLoader(rows)\n")
+    (tmp_path / "job.py").write_text(dedent("from data import make\nbatches = make()\n" + LOOP))
+    place = ("id", "host-device-copy", "job.py", 4, 4, None, "high", (), None, None)
+    finding = Finding(*place, (Related("data.py", 4),), "measured", 1, 0.1, "", "async-upload", "")
+    data, job = proposals_for([finding], REWRITES["async-upload"], Tree(tmp_path), Seen())
+    assert b"DataLoader(rows, pin_memory=True)" in data.after
+    assert b"x.to(device, non_blocking=True)" in job.after
