@@ -24,7 +24,6 @@ from flopsan.rules import (
     SHAPES,
     Claim,
     Code,
-    Place,
     Profile,
     Rule,
     Simulator,
@@ -33,7 +32,7 @@ from flopsan.rules import (
     how_often,
     units,
 )
-from flopsan.rules.builtin.model_calls import lines_with, model_calls, model_places
+from flopsan.rules.builtin.model_calls import lines_with, model_places
 from flopsan.rules.tables import MOST, NONE, Ids, changes, common_stack, positions
 
 # Dispatching an op takes tens of microseconds, and a module's Python a few hundred. More is other work.
@@ -56,8 +55,6 @@ ARITHMETIC = (
 FEWEST_ARITHMETIC = 40
 FUSED_GAIN = 0.5
 SMALLEST_CPU_SHARE = 0.15  # compiling takes tens of seconds, and the gain is an estimate
-# A module that runs this often in a step is a loop's body, which compiles far sooner than the unrolled loop.
-FEWEST_TURNS = 16
 
 
 def find(profile: Profile) -> Iterator[Claim]:
@@ -74,7 +71,7 @@ def _unfused(profile: Profile) -> Iterator[Claim]:
         return
     own = positions(slices.phase.isin(("forward", "backward")) & (slices.module != ""))
     own = own[~events.name.pick(slices.op[own]).matches(UNFUSED)]
-    place, *related = _places(profile, own, common_stack(profile, own))
+    place, *related = model_places(profile, common_stack(profile, own))
     yield Claim(
         own,
         place,
@@ -87,16 +84,6 @@ def _unfused(profile: Profile) -> Iterator[Claim]:
         confidence="medium",
         smallest_share=SMALLEST_CPU_SHARE,
     )
-
-
-def _places(profile: Profile, own: Ids, stack: int) -> list[Place | None]:
-    name, events = _module(profile, own), profile.events
-    if "." in name:
-        turns = int(((events.kind == "module") & (events.name == name)).sum())
-        models = int(((events.kind == "module") & (events.name == name.partition(".")[0])).sum())
-        if turns >= FEWEST_TURNS * max(1, models) and (calls := model_calls(profile, name)):
-            return [profile.place(calls[0])]
-    return model_places(profile, stack)
 
 
 def _gaps(profile: Profile) -> Iterator[Claim]:
@@ -128,7 +115,7 @@ def _gaps(profile: Profile) -> Iterator[Claim]:
         if not profile.live and profile.has("python")
         else ""
     )
-    place, *related = _places(profile, own, stack)
+    place, *related = model_places(profile, stack)
     in_model = profile.cost_ns(own[slices.module[own] != ""]) >= profile.cost_ns(own) / 3
     yield Claim(
         own,

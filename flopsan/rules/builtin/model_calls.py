@@ -15,11 +15,11 @@ MOST_RELATED = 5
 SMALLEST_MODEL = 0.1
 
 
-def model_calls(profile: Profile, name: str = "") -> list[int]:
-    """The stacks that call the outermost models, or the module of this name, the costliest first."""
+def model_calls(profile: Profile) -> list[int]:
+    """The stacks that call the outermost models, the costliest first."""
     events = profile.events
     calls = positions(events.kind == "module")
-    calls = calls[events.name[calls].isin([name] if name else (m.name for m in profile.recording.modules))]
+    calls = calls[events.name[calls].isin(each.name for each in profile.recording.modules)]
     calls = calls[np.argsort(events.start_ns[calls], kind="stable")]
     lines = positions(events.kind == "line")
     if not calls.size or not lines.size:
