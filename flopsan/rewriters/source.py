@@ -7,7 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import libcst as cst
 from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
@@ -45,6 +45,8 @@ class Source:
         self.option = ""  # which of its alternatives the rewrite at work is to write
         self.parent: dict[cst.CSTNode, cst.CSTNode] = {}
         self._nodes: dict[type, list[cst.CSTNode]] = defaultdict(list)
+        self._scopes: dict[cst.CSTNode, cst.CSTNode] = {}
+        self._bound: dict[str, dict[cst.CSTNode, list[cst.Name]]] = {}  # by name, then by scope
         stack: list[cst.CSTNode] = [module]
         while stack:
             node = stack.pop()
@@ -96,7 +98,7 @@ class Source:
         return {self.imported(each) for each in bindings}
 
     def all(self, kind: type[Node]) -> list[Node]:
-        return [node for node in self._nodes.get(kind, ()) if isinstance(node, kind)]
+        return cast("list[Node]", list(self._nodes.get(kind, ())))
 
     @cached_property
     def text(self) -> str:
@@ -156,6 +158,11 @@ class Source:
 
     def scope(self, node: cst.CSTNode) -> cst.CSTNode:
         """The function, class, comprehension or module in which a name here is looked up first."""
+        if node not in self._scopes:
+            self._scopes[node] = self._scope(node)
+        return self._scopes[node]
+
+    def _scope(self, node: cst.CSTNode) -> cst.CSTNode:
         child = node
         for outer in self.ancestors(node):
             if isinstance(outer, _COMPREHENSIONS):
@@ -172,9 +179,13 @@ class Source:
         writes = self.writes.get(name, [])
         if name in self.shared_names:
             return writes
+        if name not in self._bound:
+            self._bound[name] = {}
+            for write in writes:
+                self._bound[name].setdefault(self.scope(write), []).append(write)
         scope = first = self.scope(at)
         while True:
-            found = [write for write in writes if self.scope(write) is scope]
+            found = list(self._bound[name].get(scope, ()))
             if found and (scope is first or not isinstance(scope, cst.ClassDef)):
                 return found
             if scope is self.module:

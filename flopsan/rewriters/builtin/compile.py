@@ -105,6 +105,7 @@ REWRITE = Rewrite(
     everywhere=False,
     at_related=True,
     options=_options,
+    goes_last=True,
     trade_offs="The first steps compile, and so does the first call with a new shape or in eval mode. "
     "It needs a C++ compiler, and Triton on a GPU. Dropout draws other random numbers.",
 )
