@@ -23,6 +23,9 @@ CATS = ("aten::cat",)  # stack, vstack and concatenate all come down to it
 INTERLEAVED = 4
 FEWEST_SIZES = 3
 FEWEST_TURNS = 8
+GROWN_ARRAY = re.compile(
+    r"\s*([\w.]+)\s*=.*?\b(?:np|numpy)\.(?:concatenate|[vh]stack|append)\([\s(\[]*\1\s*,", re.DOTALL
+)
 
 
 def find(profile: Profile) -> Iterator[Claim]:
@@ -30,7 +33,9 @@ def find(profile: Profile) -> Iterator[Claim]:
     cats = profile.where(events.name.isin(CATS) & (events.phase != "backward"))
     for place, own in events_by_statement(profile, cats):
         text = profile.text(place)
-        target = re.match(r"\s*([\w.\[\]\"']+)\s*=[^=]*?(?:cat|concat\w*|stack)\s*\((.*)", text, re.DOTALL)
+        target = re.match(
+            r"\s*([\w.\[\]\"']+)\s*=(?:[^=]|==)*?(?:cat|concat\w*|stack)\s*\((.*)", text, re.DOTALL
+        )
         feeds_itself = bool(target and re.search(rf"(?<![\w.]){re.escape(target[1])}(?!\w)", target[2]))
         fewest = 2 if feeds_itself else FEWEST_SIZES
         modules = split(own, events.module.codes[own])
@@ -54,7 +59,26 @@ def find(profile: Profile) -> Iterator[Claim]:
             profile.callers(events.stack[own[0]]),
             count,
             confidence="high" if feeds_itself and not is_read else "medium",
+            rewrite="cat-once" if feeds_itself and not is_read else None,
         )
+    yield from _arrays(profile)
+
+
+def _arrays(profile: Profile) -> Iterator[Claim]:
+    """numpy leaves no events, so this goes by the time that is sampled at the statement."""
+    for place in filter(None, profile.by_place(set(profile.slices.stack.tolist()))):
+        grown = GROWN_ARRAY.match(profile.text(place))
+        if grown and profile.source(place.file).loops_around(place.line):
+            own, is_read = profile.slices_at(place), _is_read_in_loop(profile, place, grown[1])
+            if not is_read:
+                yield Claim(
+                    own[(profile.slices.op[own] == NONE) & (profile.slices.phase[own] == "other")],
+                    place,
+                    "An array is grown in a loop, and each turn copies all of it. Collect the parts in a "
+                    "list, and join them once.",
+                    rewrite="cat-once",
+                    confidence="medium",
+                )
 
 
 def _grows(cats: list[str], fewest_sizes: int) -> bool:
@@ -82,9 +106,10 @@ def _is_read_in_loop(profile: Profile, place: Place, name: str) -> bool:
 
 
 def check(code: Code) -> Iterator[Suspicion]:
-    for call in code.calls_named("cat", "concat", "concatenate", "stack", "vstack", "hstack"):
+    joins = code.calls_named("cat", "concat", "concatenate", "stack", "vstack", "hstack")
+    for call in (*joins, *code.calls("numpy.append")):
         statement, loop = code.statement(call), next(reversed(code.loops(call)), None)
-        parts = call.args[0] if call.args else None
+        parts = call.args[0] if call.args and call in joins else ast.List(call.args[:2])
         if not (isinstance(statement, ast.Assign) and isinstance(loop, (ast.For, ast.While))):
             continue
         name = dotted(statement.targets[0])
@@ -119,6 +144,7 @@ def check(code: Code) -> Iterator[Suspicion]:
             call,
             f"`{name}` is grown in a loop, and each turn copies all of it. {advice}",
             "low" if few or not matters else "medium" if is_read else "high",
+            fixable=not is_read,
         )
 
 
@@ -144,6 +170,7 @@ RULE = Rule(
     "growing tensors",
     check,
     find,
+    rewrite="cat-once",
     sure_with=["shapes"],
     cues="",
     invalid=[

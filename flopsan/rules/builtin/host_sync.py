@@ -46,11 +46,9 @@ from flopsan.rules.tables import (
 
 # A sync returns within this long of the end of the work.
 WAKING_NS = 100_000
+READS = ("aten::item", "aten::_local_scalar_dense")
 ADVICE = {
-    (
-        "aten::item",
-        "aten::_local_scalar_dense",
-    ): "Keep the value on the GPU, and read it only when it is logged.",
+    READS: "Keep the value on the GPU, and read it only when it is logged.",
     ("aten::is_nonzero", "aten::equal"): "Branch with torch.where, or test less often.",
     ("aten::nonzero", "aten::index", "aten::masked_select", "aten::index_put_", "aten::where"): (
         "Its result's size depends on the data: keep the shape fixed, and multiply by the mask."
@@ -117,6 +115,7 @@ def find(profile: Profile) -> Iterator[Claim]:
                 profile.callers(events.stack[own[0]]),
                 count,
                 shares=shares[rows],
+                rewrite="sum-on-device" if name in READS else None,
             )
 
 
@@ -177,16 +176,28 @@ def check(code: Code) -> Iterator[Suspicion]:
             confidence = "medium"
         if _element_by_element(code, node, tensor):
             advice = "It does so for each element: call tolist() once, before the loop."
-        yield Suspicion(
-            node, f"{code.quote(node)} makes the host wait for the GPU {heat.when}. {advice}", confidence
-        )
+        message = f"{code.quote(node)} makes the host wait for the GPU {heat.when}. {advice}"
+        yield Suspicion(node, message, confidence, fixable=_may_be_fixable(code, node, tensor))
     for call in code.calls("torch.*.synchronize"):
         heat = code.heat(call)
         if heat.hot and not code.mentions(TIMING, code.function(call)):
             message = (
                 f"{code.quote(call)} drains the GPU's queue {heat.when}. Remove it, or wait on an event."
             )
-            yield Suspicion(call, message, heat.confidence)
+            yield Suspicion(call, message, heat.confidence, fixable=False)
+
+
+def _may_be_fixable(code: Code, node: ast.expr, tensor: ast.expr) -> bool:
+    """Whether one number is read to be summed or collected, or as one element of many."""
+    if not isinstance(node, ast.Call) or last_name(node) not in ("item", "int", "float", "bool"):
+        return False
+    statement, loops = code.statement(node), code.loops(node)
+    is_element = (
+        bool(loops) and isinstance(tensor, (ast.Name, ast.Subscript)) and not code.loop_kind(loops[-1])
+    )
+    name = dotted(statement.targets[0]) if isinstance(statement, ast.Assign) else ""
+    is_added = bool(name and loops) and code.mentions(rf"\+=? .*\b{name}\b|{name} = .*\b{name}\b", loops[-1])
+    return is_element or is_added or code.mentions(r"[+-]=|\.append\(", statement)
 
 
 def _is_unmoved_batch(code: Code, tensor: ast.expr) -> bool:
@@ -358,6 +369,7 @@ RULE = Rule(
     "syncs",
     check,
     find,
+    rewrite="sum-on-device",
     needs_gpu=True,
     cues=r"\.item\(",
     invalid=[

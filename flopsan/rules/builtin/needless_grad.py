@@ -3,7 +3,8 @@
 In the source: an evaluation loop that runs with gradients on, and `total += loss` or `losses.append(loss)`,
 which keep each step's graph alive.
 
-A run does not price it, since most of its cost is memory.
+In a run: calls whose ops add to a graph that no backward pass visits. The ceiling is a part of their time:
+autograd's own work for each op, and fresh memory for activations that cannot be freed.
 
 Use `torch.no_grad()` or `detach()`, unless gradients are taken inside.
 """
@@ -14,19 +15,69 @@ import ast
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from flopsan.rules import (
+    Claim,
     Code,
+    Place,
+    Profile,
     Rule,
     Suspicion,
     dotted,
     last_name,
 )
+from flopsan.rules.tables import NONE, Ids, joined, split
 
 EVALUATING = re.compile(
     r"(^|[._])(eval|evaluate|evaluation|val|valid|validate|validation|test|predict|infer|inference)(_\w+)?$"
 )
 GRADIENTS = r"backward\(|autograd|\.grad\b|\.step\(|requires_grad|[Aa]ttack|set_grad_enabled|enable_grad"
 PLAIN = ("staticmethod", "classmethod")  # any other decorator may turn gradients off
+IN_MODEL = re.compile(r"(^|\.)(forward|__call__)$")
+# The most that turning gradients off gives back, of the time in calls and of the CPU's arithmetic.
+OF_CALLS, OF_ARITHMETIC = 0.4, 0.25
+FEWEST_NODES = 4  # a step; fewer are a metric's, and no model's
+
+
+def find(profile: Profile) -> Iterator[Claim]:
+    events, slices = profile.events, profile.slices
+    numbered = profile.where((events.sequence != NONE) & (events.phase != "backward") & (events.op != NONE))
+    # The number advances only when an op adds a node to the graph.
+    adding = [
+        ids[:-1][np.diff(events.sequence[ids]) > 0] for _, ids in split(numbered, events.thread[numbered])
+    ]
+    visited = events.stack[events.forward_op[events.forward_op != NONE]]
+    trained = {profile.place(each) for stack in set(visited.tolist()) for each in profile.chain(stack)}
+    if not adding or (not trained and (events.phase == "backward").any()):
+        return
+    nodes, unused = joined(*adding), dict[Place, list[Ids]]()
+    for stack, own in split(nodes, events.stack[nodes]):
+        chain = [place for each in profile.chain(stack) if (place := profile.place(each))]
+        inner = [at for at, place in enumerate(chain) if IN_MODEL.search(profile.symbol(place))]
+        outside = chain[max(inner, default=-1) + 1 :]
+        if place := next((each for each in outside if each not in trained), None):
+            unused.setdefault(place, []).append(own)
+    for place, parts in unused.items():
+        own, at = joined(*parts), profile.slices_at(place, with_calls=True)
+        if trained and re.match(r"\s*[\w.]+ \+= \w*loss\w*\s*(#.*)?$", profile.text(place)):
+            message = (
+                "This sum keeps the graph of every step alive, which costs memory. Add the loss detached."
+            )
+            yield Claim(at, place, message, rewrite="detach", confidence="medium", smallest_share=0)
+        elif (
+            profile.count(own) >= FEWEST_NODES * len(profile.timed) or (events.phase[own] == "forward").any()
+        ):
+            arithmetic = np.where(slices.state[at] == "kernel", 0.0, OF_ARITHMETIC)
+            yield Claim(
+                at,
+                place,
+                "This runs with gradients on, and no backward pass uses its graph. Run it under "
+                "torch.no_grad().",
+                profile.callers(events.stack[own[0]]),
+                shares=np.where(profile.computing(at), arithmetic, OF_CALLS),
+                rewrite="no-grad",
+            )
 
 
 def check(code: Code) -> Iterator[Suspicion]:
@@ -107,7 +158,9 @@ RULE = Rule(
     "needless-grad",
     "needless graphs",
     check,
-    saves=0.0,
+    find,
+    rewrite="no-grad",
+    sure_with=["source"],
     cues="",
     invalid=[
         """

@@ -15,17 +15,19 @@ import ast
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from math import prod
 
 import numpy as np
 
 from flopsan.rules import Claim, Code, Place, Profile, Rule, Suspicion, how_often, last_name
-from flopsan.rules.tables import MOST_LINES, NONE, Ids, combined, events_by_statement, joined
+from flopsan.rules.tables import MOST_LINES, NONE, Ids, combined, events_by_statement, flat_shapes, joined
 
 OVER_PARAMETERS = re.compile(
     r"\bfor\b.*\bin\b.*(param|state_dict|buffers|grads|weights|shadow|\bema|_ema\b|sd\b)",
     re.IGNORECASE | re.DOTALL,
 )
 FEWEST_TENSORS = 8
+TINY = 4096  # elements. An op on so few is all call, however long a busy machine makes it look
 
 
 def find(profile: Profile) -> Iterator[Claim]:
@@ -45,7 +47,7 @@ def find(profile: Profile) -> Iterator[Claim]:
         ):
             continue
         # In a tiny op the time is the call and not the arithmetic, and that is what batching saves.
-        computing = profile.computing(inside)
+        computing = profile.computing(inside) & ~events.shapes.pick(slices.op[inside]).where(_is_tiny)
         # The costliest term is what one batched op would still take.
         terms = (
             events.name.pick(slices.op[inside[computing]]).totals(slices.cost_ns[inside[computing]]).values()
@@ -60,7 +62,12 @@ def find(profile: Profile) -> Iterator[Claim]:
             [loop, *profile.callers(stack)],
             count,
             shares=np.where(computing, 1 - stays, 1.0),
+            rewrite="foreach",
         )
+
+
+def _is_tiny(shapes: str) -> bool:
+    return bool(shapes) and max(map(prod, flat_shapes(shapes)), default=TINY + 1) <= TINY
 
 
 def _loop_over_parameters(profile: Profile, place: Place) -> Place | None:
@@ -132,6 +139,7 @@ RULE = Rule(
     "loops over parameters",
     check,
     find,
+    rewrite="foreach",
     sure_with=["source"],
     cues=r"\.(mul|add|sub|div|lerp|addcmul|addcdiv|clamp|copy)_\(|norm\(|\.(grad|data)\b",
     invalid=[

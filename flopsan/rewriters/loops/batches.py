@@ -1,0 +1,181 @@
+"""The code for a run of updates: the lists that the loop fills, and the calls that follow it."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+
+from flopsan.rewriters.loops.formulas import Formulas, Step, path, with_lerp
+from flopsan.rewriters.loops.kinds import seen_dtypes
+from flopsan.rewriters.loops.norms import norm_in
+from flopsan.rewriters.loops.turns import Turn, is_access, printed
+from flopsan.rewriters.loops.updates import Update, is_parameter, may_hold_integers
+from flopsan.rewriters.loops.variables import gradients_off, local_name, under
+from flopsan.rewriters.syntax import Unsafe
+
+_CASTS = (
+    rb"\.(half|bfloat16|double)\(\)|\.(to|type)\([^)\n]*(dtype|float16|float64)|from_pretrained\([^)]*dtype"
+)
+_TIES = (
+    rb"\.weight = [\w.]+\.weight\b|tie_weights|For(Causal|Masked|Seq2Seq)LM|LMHead|ForConditionalGeneration"
+)
+_INFINITE = rb"\binf\b"
+_CONVERSIONS = ("to", "type", "type_as", "float", "double", "half", "cpu", "cuda", "clone", "detach")
+_NARROW = {"c10::BFloat16", "c10::Half"}
+
+
+class Batch:
+    def __init__(self, turn: Turn, run: Sequence[Update], torch: str, earlier: Sequence[Batch]) -> None:
+        self._turn, self._source, self._run, self._torch = turn, turn.source, run, torch
+        self.statements = [statement for update in run for statement in update.statements]
+        self.lists: dict[str, str] = {}  # each one's element
+        self._names: dict[str, str] = {}  # by the element's path
+        self._taken = [name for batch in earlier for name in batch.lists]
+        self.changed: list[ast.expr] = [
+            target
+            for batch in earlier
+            if not turn.excludes(batch.statements[-1], self.statements[0])
+            for target in batch.changed
+        ]
+        if any(update.rebinds for batch in (*earlier, self) for update in batch._run) and (
+            self.changed or len(run) > 1
+        ):
+            raise Unsafe("A tensor is replaced by a new one, and is then used again in the same turn.")
+        self._formulas = Formulas(turn.varies, self._listed, torch)
+        self.has_fallback = any(may_hold_integers(turn, update) for update in run)
+        if self.has_fallback and len(run) > 1:
+            raise Unsafe("Some of these tensors may be integers, which need a path of their own.")
+        self._calls: list[str] = []
+        steps: list[Step] = []
+        for update in run:
+            if update.reduction:
+                self._write(steps)
+                self._calls.append(self._reduced(*update.reduction))
+                steps = []
+            else:
+                self._require_fit(update)
+                steps += update.steps
+        self._write(steps)
+
+    def inside(self) -> list[str]:
+        appends = [f"{name}.append({element})" for name, element in self.lists.items()]
+        if not self.has_fallback:
+            return appends
+        # The operand is tested, since an integer's shadow becomes a float at its first update.
+        tested = printed(self._source, ast.parse([*self._names][-1], mode="eval").body)
+        test = f"if {tested}.is_floating_point():"
+        old = [self._source.code(each) for each in self.statements]
+        return ["\n".join([*under(test, appends), *under("else:", old)])]
+
+    def after(self) -> list[str]:
+        context = gradients_off(self._source, self.statements[0], self._turn.loop)
+        calls = under(f"with {context}:", self._calls) if context else self._calls
+        return under(f"if {next(iter(self.lists))}:", calls)
+
+    def _write(self, steps: Sequence[Step]) -> None:
+        steps = with_lerp(steps) if steps and self._can_lerp() else steps
+        rebinds, value = self._run[0].rebinds, None
+        for step in steps:
+            for scalar in (*step.operands, *step.keywords.values()):
+                if not self._turn.varies(scalar):
+                    self._turn.require_scalar(scalar)
+            is_narrow = _NARROW & seen_dtypes(self._source, self._turn.loop)
+            if step.name == "mul" and is_narrow and self._source.seen.device == "cpu":
+                raise Unsafe("On the CPU, `_foreach_mul_` would round the factor itself to 16 bits.")
+            if rebinds:
+                value = self._formulas.call(step, value or self._listed(step.target))
+            else:
+                self._calls.append(printed(self._source, self._formulas.call(step)))
+                self.changed.append(step.target)
+        if rebinds and value:
+            self._calls += self._stored(rebinds, value)
+            self.changed.append(rebinds)
+
+    def _stored(self, target: ast.expr, values: ast.expr) -> list[str]:
+        """A loop that gives each new tensor to its owner."""
+        one, new = (local_name(self._source, each, self._turn.loop) for each in ("owner", "updated"))
+        match target:
+            case ast.Subscript(container, key) if not self._turn.varies(container):
+                one = local_name(self._source, "key", self._turn.loop)
+                owners, stored = self._list("keys", key), f"{printed(self._source, container)}[{one}]"
+            case ast.Subscript(container, key) if not self._turn.varies(key):
+                owners, stored = self._list("owners", container), f"{one}[{printed(self._source, key)}]"
+            case ast.Attribute(owner, name):
+                owners, stored = self._list("owners", owner), f"{one}.{name}"
+            case _:
+                raise Unsafe(f"`{ast.unparse(target)}` has no one owner to give a new tensor to.")
+        header = f"for {one}, {new} in zip({owners}, {printed(self._source, values)}):"
+        return under(header, [f"{stored} = {new}"])
+
+    def _reduced(self, holder: str, term: ast.expr) -> str:
+        norm, turn = norm_in(term), self._turn
+        assert norm is not None
+        names = (
+            e for part in (norm.term, norm.order) if part for e in ast.walk(part) if isinstance(e, ast.Name)
+        )
+        if any(each.id != "norm" and turn.varies(each) for each in names):
+            raise Unsafe("Each term needs more of its tensor than the norm.")
+        if "grad" not in turn.origin(norm.tensor) and not gradients_off(self._source, self.statements[0]):
+            raise Unsafe("A gradient may be taken through these norms.")
+        if len(re.findall(rf"(?<![\w.]){re.escape(holder)}\b", self._source.code(turn.loop))) > 1:
+            raise Unsafe(f"The partial `{holder}` is used inside the loop.")
+        norms = norm.call(self._torch, ast.unparse(self._listed(norm.tensor)))
+        if f"{holder}.append" not in self._source.code(turn.loop):
+            return f"{holder} += {norm.total(self._torch, norms)}"
+        text = printed(self._source, norm.term)
+        return f"{holder}.extend({norms if text == 'norm' else f'{text} for norm in {norms}'})"
+
+    def _listed(self, node: ast.expr) -> ast.expr:
+        self._turn.require_tensor(node)
+        if not is_access(node):
+            # It is worked out in the loop, and so before any of the updates.
+            is_stale = any(self._formulas.reads(node, each) for each in self.changed)
+            calls = [getattr(each.func, "attr", "") for each in ast.walk(node) if isinstance(each, ast.Call)]
+            if is_stale or not isinstance(node, ast.Call) or not set(calls).issubset(_CONVERSIONS):
+                raise Unsafe(f"`{ast.unparse(node)}` has no `_foreach_` form.")
+        key = path(node)
+        if key not in self._names:
+            self._names[key] = self._list(_plural(key), node)
+        elif len(ast.unparse(node)) > len(self.lists[self._names[key]]):  # with `.data`, it fits every use
+            self.lists[self._names[key]] = printed(self._source, node)
+        return ast.Name(self._names[key])
+
+    def _list(self, wanted: str, element: ast.expr) -> str:
+        name = local_name(self._source, wanted, self._turn.loop, [*self._taken, *self.lists])
+        self.lists[name] = printed(self._source, element)
+        return name
+
+    def _require_fit(self, update: Update) -> None:
+        target = update.steps[0].target
+        if not is_access(target):
+            raise Unsafe(f"`{ast.unparse(target)}` may be a copy, and not the tensor itself.")
+        origin = self._turn.origin(target)
+        if "state_dict" in origin and not re.search(r"clone\(", origin) and self._project_has(_TIES):
+            raise Unsafe("A tied weight is in a `state_dict` twice, and one call must not update it twice.")
+
+    def _can_lerp(self) -> bool:
+        """`lerp` wants one dtype, and turns an infinite buffer into NaN."""
+        updates = [each for each in self._run if each.steps]
+        if not all(is_parameter(self._turn, each) for each in updates):
+            may_be_counts = ".float()" in self._source.text and "floating_point" not in self._source.text
+            if self._project_has(_INFINITE) or (may_be_counts and not self.has_fallback):
+                return False
+        floats = {each for each in seen_dtypes(self._source, self._turn.loop) if "int" not in each}
+        # The profiler lists a Python number as a double.
+        return len(floats - {"double"}) < 2 and not self._project_has(_CASTS)
+
+    def _project_has(self, pattern: bytes) -> bool:
+        return bool(
+            re.search(pattern, self._source.text.encode()) or any(self._source.project.matching(pattern))
+        )
+
+
+def _plural(element: str) -> str:
+    """`grads` for `p.grad`, `shadows` for `self.shadow[name]`, `exp_avgs` for `state["exp_avg"]`."""
+    bare = re.sub(r"\[[^\]']*\]|\.\w+\(.*", "", element)
+    word = re.findall(r"[A-Za-z_]\w*", bare)[-1].strip("_") or "tensor"
+    word = {"p": "param", "g": "grad"}.get(word, word)
+    return (
+        f"{word}_list" if word.endswith(("s", "y", "sd")) or len(word.rpartition("_")[2]) < 3 else f"{word}s"
+    )

@@ -1,0 +1,139 @@
+"""A variable or `self.attribute` that a loop works on: where it is mentioned, and who else can see it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TypeVar
+
+import libcst as cst
+
+from flopsan.rewriters.edits import Edit, Refusal
+from flopsan.rewriters.source import Source
+from flopsan.rewriters.syntax import Unsafe, dotted, last_name, walk
+
+Loop = cst.For | cst.While
+Site = TypeVar("Site", bound=cst.CSTNode)
+
+_GRADIENTS_OFF = ("torch.no_grad", "torch.inference_mode", "torch.autograd.no_grad")
+
+
+def attempts(
+    source: Source, nodes: Iterable[Site], lines: Collection[int], edit: Callable[[Source, Site], Edit | None]
+) -> Iterator[Edit | Refusal]:
+    """Each node's edit, or why it has none. With `lines`, only for the nodes that hold one."""
+    for node in nodes:
+        line, end_line = source.line(node), source.end_line(node)
+        if lines and not any(line <= each <= end_line for each in lines):
+            continue
+        try:
+            if found := edit(source, node):
+                yield found
+        except Unsafe as reason:
+            yield Refusal(line, end_line, str(reason))
+
+
+def around(source: Source, node: cst.CSTNode, limit: cst.CSTNode | None = None) -> Iterator[cst.CSTNode]:
+    """What holds a node within its function, and below `limit`, innermost first."""
+    for outer in source.ancestors(node):
+        if outer is limit or isinstance(outer, cst.FunctionDef | cst.Lambda | cst.ClassDef):
+            return
+        yield outer
+
+
+def loops_around(source: Source, node: cst.CSTNode) -> list[Loop]:
+    loops = (outer for outer in around(source, node) if isinstance(outer, Loop))
+    return [loop for loop in loops if source.within(node, loop.body)]
+
+
+def is_variable(node: cst.CSTNode) -> bool:
+    return isinstance(node, cst.Name) or (isinstance(node, cst.Attribute) and dotted(node.value) == "self")
+
+
+def mentions(source: Source, variable: cst.CSTNode) -> list[cst.BaseExpression]:
+    """Its reads and writes. For an attribute, those of any object, since that may be the same one."""
+    if isinstance(variable, cst.Attribute):
+        return list(source.attributes[variable.attr.value])
+    name = last_name(variable)
+    bindings = source.bindings(name, variable)
+    nodes = dict.fromkeys((*source.writes.get(name, ()), *source.reads.get(name, ())))
+    return [node for node in nodes if source.bindings(name, node) == bindings]
+
+
+def method_call(source: Source, receiver: cst.CSTNode) -> cst.Call | None:
+    """The call in `receiver.method(...)`."""
+    outer = source.parent[receiver]
+    if isinstance(outer, cst.Attribute) and isinstance(call := source.parent[outer], cst.Call):
+        return call if call.func is outer else None
+    return None
+
+
+def require_unseen_midway(source: Source, variable: cst.CSTNode, loop: Loop) -> None:
+    """Nothing outside the loop's own lines may look at the variable before the loop has ended."""
+    name, home = source.plain(variable), source.enclosing(loop, cst.FunctionDef)
+    for outer in around(source, loop):
+        if isinstance(outer, cst.Try) and source.within(loop, outer.body):
+            raise Unsafe(f"An error may end the loop early, and `{name}` would then be incomplete.")
+    is_attribute = isinstance(variable, cst.Attribute)
+    if is_attribute or last_name(variable) in source.shared_names:
+        if any(isinstance(node, cst.Return | cst.Yield | cst.Await) for node in walk(loop)):
+            raise Unsafe(f"The loop may be left midway, when other code can read `{name}`.")
+        if is_attribute and _hands_out_self(source, loop) and is_in_other_files(source, variable):
+            raise Unsafe(f"Another file may read `{name}` while the loop runs.")
+    called = _called(source, loop)
+    for mention in mentions(source, variable):
+        function = source.enclosing(mention, cst.FunctionDef)
+        if source.enclosing(mention, cst.Lambda) and not source.within(mention, loop):
+            raise Unsafe(f"A lambda may read `{name}` while the loop runs.")
+        if function and function is not home and function.name.value in called:
+            raise Unsafe(f"`{function.name.value}` uses `{name}`, and the loop may call it.")
+
+
+def is_in_other_files(source: Source, attribute: cst.CSTNode) -> bool:
+    pattern = rb"\." + re.escape(last_name(attribute)).encode() + rb"\b"
+    return any(file != source.file for file, _ in source.project.matching(pattern))
+
+
+def _hands_out_self(source: Source, loop: Loop) -> bool:
+    selves = (each for each in source.reads.get("self", ()) if source.within(each, loop))
+    return any(method_call(source, each) or isinstance(source.parent[each], cst.Arg) for each in selves)
+
+
+def _called(source: Source, loop: Loop) -> set[str]:
+    """The names of this file's functions and properties that a loop may reach."""
+    names, waiting = set[str](), list[cst.CSTNode]([loop])
+    while waiting:
+        used = {last_name(node) for node in walk(waiting.pop())} | {"forward", "__call__"}
+        waiting += [each.body for each in source.all(cst.FunctionDef) if each.name.value in used - names]
+        names |= used
+    return names
+
+
+def gradients_off(source: Source, node: cst.CSTNode, limit: cst.CSTNode | None = None) -> str:
+    """The `torch.no_grad()` or its like that a node is under, as written; else empty."""
+    contexts = [
+        item.item for each in around(source, node, limit) if isinstance(each, cst.With) for item in each.items
+    ]
+    if limit is None and (function := source.enclosing(node, cst.FunctionDef)):
+        contexts += [each.decorator for each in function.decorators]
+    for context in contexts:
+        if source.qualified(context.func if isinstance(context, cst.Call) else context) in _GRADIENTS_OFF:
+            return source.code(context)
+    return ""
+
+
+def under(header: str, lines: Iterable[str]) -> list[str]:
+    """Lines of code as one block."""
+    return ["\n".join([header, *(f"    {part}" for line in lines for part in line.split("\n"))])]
+
+
+def local_name(source: Source, wanted: str, at: cst.CSTNode, taken: Collection[str] = ()) -> str:
+    """`wanted`, or with a number, so that it hides no variable of the function around a node."""
+    home = source.enclosing(at, cst.FunctionDef) or source.module
+    name, count = wanted, 1
+    while name in taken or any(
+        source.within(each, home) for each in (*source.reads.get(name, ()), *source.writes.get(name, ()))
+    ):
+        count += 1
+        name = f"{wanted}_{count}"
+    return name

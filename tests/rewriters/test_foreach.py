@@ -1,0 +1,253 @@
+from textwrap import dedent, indent
+
+import pytest
+
+from flopsan.rewriters.seen import Op, Seen
+
+torch = pytest.importorskip("torch")
+
+HEAD = "import torch\n"
+MODELS = """\
+import torch
+from torch import nn
+
+def make():
+    net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+    net(torch.randn(5, 3)).square().sum().backward()
+    return net
+
+torch.manual_seed(0)
+model, ema, decay, lr, result = make(), make(), 0.9, 0.1, []
+model[2].bias.grad = None
+model[1].num_batches_tracked += 100
+"""
+PAIRS = "for e, p in zip(ema.parameters(), model.parameters()):\n"
+STATES = "for e, v in zip(ema.state_dict().values(), model.state_dict().values()):\n"
+SHADOW = "shadow = result = {k: p.data.clone() for k, p in ema.named_parameters()}\n"
+
+
+def job(code):
+    return HEAD + dedent(code).lstrip("\n")
+
+
+def outcome(code):
+    names = {}
+    exec(MODELS, names)
+    exec(code, names)
+    grads = [p.grad for p in names["model"].parameters()]
+    return names["model"].state_dict(), names["ema"].state_dict(), grads, names["result"]
+
+
+UPDATES = {
+    "chain": (PAIRS + "    e.data.mul_(decay).add_(p.data, alpha=1 - decay)", "lerp_"),
+    "scaled operand": (PAIRS + "    e.data.mul_(decay).add_((1.0 - decay) * p.data)", "lerp_"),
+    "copy": (PAIRS + "    e.data.copy_(lr * p.data + (1 - lr) * e.data)", "lerp_"),
+    "assignment": (PAIRS + "    e.data = e.data * 0.99 + p.data * 0.01", "lerp_"),
+    "two lines": (PAIRS + "    e.data *= decay\n    e.data += (1 - decay) * p.data", "lerp_"),
+    "difference": (PAIRS + "    e.data.sub_(lr * (e.data - p.data))", "lerp_"),
+    "no average": (PAIRS + "    e.data.mul_(decay).add_(p.data, alpha=0.5)", "mul_"),
+    "inner no_grad": (PAIRS + "    with torch.no_grad():\n        e.lerp_(p, lr)", "lerp_"),
+    "lookahead": (PAIRS + "    e.data += lr * (p.data - e.data)\n    p.data.copy_(e.data)", "copy_"),
+    "integer buffers": (STATES + "    e.copy_(decay * e + (1 - decay) * v)", "lerp_"),
+    "own test for integers": (
+        """
+        msd = model.state_dict()
+        for k, v in ema.state_dict().items():
+            if v.dtype.is_floating_point:
+                v *= decay
+                v += (1 - decay) * msd[k].detach()
+            else:
+                v.copy_(msd[k])
+        """,
+        "lerp_",
+    ),
+    "shadow": (
+        SHADOW
+        + dedent("""
+        for name, p in model.named_parameters():
+            if p.requires_grad:
+                assert name in shadow
+                new = (1.0 - decay) * p.data + decay * shadow[name]
+                shadow[name] = new.clone()
+        """),
+        "lerp",
+    ),
+    "shadow that shares the weights": (
+        """
+        shadow = result = {k: p.data for k, p in ema.named_parameters()}
+        for name, p in model.named_parameters():
+            shadow[name] = decay * shadow[name] + (1 - decay) * p.data
+        """,
+        "lerp(",
+    ),
+    "weights that a snapshot shares": (
+        "result = [p.data for p in ema.parameters()]\n" + PAIRS + "    e.data = e.data * decay + p.data",
+        "mul(",
+    ),
+    "sgd": (
+        """
+        with torch.no_grad():
+            for p in model.parameters():
+                if p.grad is None:
+                    continue
+                p -= lr * p.grad
+                p.grad = None
+        """,
+        "add_",
+    ),
+    "momentum and decay": (
+        """
+        velocities = result = [torch.ones_like(p) for p in model.parameters()]
+        for p, v in zip(model.parameters(), velocities):
+            if p.grad is not None:
+                g = p.grad.data
+                if p.dim() > 1:
+                    g.add_(p.data, alpha=0.01)
+                v.mul_(0.9).add_(g)
+                p.data.add_(v, alpha=-lr)
+                p.grad.zero_()
+        """,
+        "zero_",
+    ),
+    "adam": (
+        """
+        state = {p: {"m": torch.ones_like(p), "v": torch.ones_like(p)} for p in ema.parameters()}
+        for p in ema.parameters():
+            m, v = state[p]["m"], state[p]["v"]
+            m.mul_(0.9).add_(p.grad, alpha=0.1)
+            v.mul_(0.99).addcmul_(p.grad, p.grad, value=0.01)
+            m_hat = m / (1 - 0.9**3)
+            v_hat = v / (1 - 0.99**3)
+            p.data -= lr * m_hat / (v_hat.sqrt() + 1e-8)
+        """,
+        "sqrt",
+    ),
+    "clamp": ("for p in ema.parameters():\n    p.grad.data.clamp_(-lr, lr)", "clamp_max_"),
+    "division": ("for p in ema.parameters():\n    p.grad = p.grad / 4", "div"),
+    "empty list": ("for p in nn.ReLU().parameters():\n    p.grad /= 4", "div_"),
+    "norm in a loop": (
+        """
+        result = 0.0
+        for p in model.parameters():
+            if p.grad is not None:
+                norm = p.grad.data.norm(2)
+                result += norm.item() ** 2
+        """,
+        "norm",
+    ),
+    "clipping": (
+        """
+        total = torch.sqrt(sum((p.grad**2).sum() for p in ema.parameters()))
+        factor = (0.5 / (total + 1e-6)).clamp(max=1.0)
+        for p in ema.parameters():
+            p.grad.mul_(factor)
+        """,
+        "norm",
+    ),
+    "stacked norms": ("result = torch.stack([p.grad.norm(1) for p in ema.parameters()])", "norm"),
+    "listed norms": ("for p in ema.parameters():\n    result.append(p.grad.norm().item())", "norm"),
+    "no norms": ("result = sum(p.grad.norm() for p in nn.ReLU().parameters())", "norm"),
+    "infinite buffer": (
+        "for net in (ema, model):\n    net.register_buffer('mask', torch.tensor(float('-inf')))\n"
+        + (STATES + "    e.copy_(decay * e + (1 - decay) * v)"),
+        "mul_",
+    ),
+    "shadow of integers": (
+        """
+        shadow = result = {k: v.clone() for k, v in ema.state_dict().items()}
+        for _ in range(2):
+            for k, v in model.state_dict().items():
+                shadow[k] = decay * shadow[k] + (1 - decay) * v
+        """,
+        "lerp",
+    ),
+    "optimizer's step": (
+        """
+        state = {p: {} for p in ema.parameters()}
+        with torch.no_grad():
+            for p in ema.parameters():
+                d_p = p.grad
+                if p.dim() > 1:
+                    d_p = d_p.add(p, alpha=0.01)
+                if "buffer" not in state[p]:
+                    state[p]["buffer"] = torch.ones_like(p)
+                buffer = state[p]["buffer"]
+                buffer.mul_(0.9).add_(d_p)
+                p.add_(buffer, alpha=-lr)
+        """,
+        "add_",
+    ),
+    "wider average": ("ema.double()\n" + PAIRS + "    e.data.mul_(0.9).add_(p.data, alpha=0.1)", "mul_"),
+}
+
+
+@pytest.mark.parametrize("case", UPDATES)
+def test_the_batched_update_gives_the_same_tensors(rewrite, case):
+    code, op = UPDATES[case]
+    proposal = rewrite("foreach", job(code))
+    assert f"torch._foreach_{op}" in proposal.after.decode(), proposal.declined
+    torch.testing.assert_close(outcome(proposal.after), outcome(proposal.before))
+
+
+def test_the_loop_collects_and_integers_keep_the_old_line(rewrite):
+    after = rewrite("foreach", job(UPDATES["integer buffers"][0])).after.decode()
+    assert after.removeprefix(HEAD) == dedent("""\
+        e_list, v_list = [], []
+        for e, v in zip(ema.state_dict().values(), model.state_dict().values()):
+            if v.is_floating_point():
+                e_list.append(e)
+                v_list.append(v)
+            else:
+                e.copy_(decay * e + (1 - decay) * v)
+        if e_list:
+            torch._foreach_lerp_(e_list, v_list, 1 - decay)""")
+
+
+def test_one_list_is_a_comprehension(rewrite):
+    code = "for p in model.parameters():\n    if p.grad is not None:\n        p.grad.div_(4)\n"
+    assert rewrite("foreach", HEAD + code).after.decode().removeprefix(HEAD) == dedent("""\
+        grads = [p.grad for p in model.parameters() if p.grad is not None]
+        if grads:
+            torch._foreach_div_(grads, 4)
+        """)
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("e.data.mul_(decay)\nresult.append(e.sum())", "may depend on the updates"),
+        ("e.data.mul_(decay)\nresult = result + e", "right after its update"),
+        ("e.data.mul_(decay)\ndecay *= 0.5", "decay"),
+        ("rate = 0.1 if p.dim() > 1 else 0.2\ne.data.add_(p.data, alpha=rate)", "differs from tensor"),
+        ("e.data.add_(torch.randn_like(e))", "has no `_foreach_` form"),
+        ("e.data.mul_(decay)\ne.data.add_(e.data.float())", "has no `_foreach_` form"),
+        ("e.data.mul_(decay)\nbreak", "does more than update"),
+        ("with gathered(e):\n    e.data.mul_(decay)", "may be needed"),
+        ("if p.dim() > 1:\n    decay = 0.5\ne.data.mul_(decay)", "decay"),
+        ("rate = lr\nrate *= 2\ne.data.add_(p.data, alpha=rate)", "rate"),
+        ("g = p.grad\np.grad = None\np.data -= lr * g", "still holds the old one"),
+        ("result += p.norm()", "A gradient may be taken"),
+    ],
+)
+def test_a_turn_that_is_not_independent_is_declined(rewrite, body, reason):
+    proposal = rewrite("foreach", HEAD + PAIRS + indent(body, "    "))
+    assert not proposal.changes
+    assert reason in proposal.declined[0].reason
+
+
+def test_tied_weights_in_a_state_dict_are_declined(rewrite):
+    others = {"model.py": "self.head.weight = self.embedding.weight"}
+    proposal = rewrite("foreach", job(UPDATES["integer buffers"][0]), others=others)
+    assert "tied weight" in proposal.declined[0].reason
+
+
+def test_a_factor_with_an_axis_is_declined(rewrite):
+    code = "scale = torch.ones(1) / 3\nfor p in ema.parameters():\n    p.grad.mul_(scale)"
+    assert "with axes" in rewrite("foreach", job(code)).declined[0].reason
+
+
+def test_a_factor_is_not_rounded_to_16_bits_on_the_cpu(rewrite):
+    line = HEAD.count("\n") + 2
+    seen = Seen(device="cpu", ops={"job.py": {line: [Op("aten::mul_", [], ["c10::BFloat16"])]}})
+    proposal = rewrite("foreach", job("for p in ema.parameters():\n    p.data.mul_(0.99)"), seen=seen)
+    assert "16 bits" in proposal.declined[0].reason

@@ -1,0 +1,94 @@
+from textwrap import dedent
+
+import pytest
+
+EVALUATE = """\
+import torch
+
+def evaluate(model, loader):
+    total = 0
+    for x in loader:
+        total += model(x).sum()
+    return total
+"""
+SCRIPT = """\
+import torch
+
+for epoch in range(3):
+    for x, y in train:
+        x = x.to(device)
+        out = model(x)
+        loss = criterion(out, y)
+        loss += penalty(model)
+        loss.backward()
+    model.eval()
+    for x, y in test:
+        x = x.to(device)
+        out = model(x)
+        loss = criterion(out, y)
+        total += loss
+    print(total)
+"""
+
+
+def test_a_function_that_only_evaluates_is_decorated(rewrite):
+    after = rewrite("no-grad", EVALUATE, [6]).after.decode()
+    assert after == EVALUATE.replace("def", "@torch.no_grad()\ndef")
+    assert not rewrite("no-grad", after, [6, 7]).changes
+
+
+def test_a_loop_beside_training_goes_under_a_with_though_they_share_names(rewrite):
+    head = SCRIPT.partition("    for x, y in test:")[0]
+    assert rewrite("no-grad", SCRIPT, [13]).after.decode() == head + dedent("""\
+        |    with torch.no_grad():
+        |        for x, y in test:
+        |            x = x.to(device)
+        |            out = model(x)
+        |            loss = criterion(out, y)
+        |            total += loss
+        |    print(total)
+        """).replace("|", "")
+
+
+def test_a_teacher_whose_output_is_detached_is_wrapped_alone(rewrite):
+    code = "import torch\nfor x in data:\n    t = teacher(x)\n    mse(model(x), t.detach()).backward()\n"
+    assert (
+        b"    with torch.no_grad():\n        t = teacher(x)\n    mse" in rewrite("no-grad", code, [3]).after
+    )
+    assert not rewrite("no-grad", code.replace(".detach()", ""), [3]).changes
+
+
+def test_the_training_call_is_declined(rewrite):
+    assert "A gradient may be taken" in rewrite("no-grad", SCRIPT, [6]).declined[0].reason
+
+
+@pytest.mark.parametrize(
+    ("other", "reason"),
+    [
+        ("loss = evaluate(net, data) * 2\nloss.backward()", "through its result"),
+        (
+            "class Field:\n    def forward(self, x):\n        return grad(self.energy(x), x)",
+            "in its `forward`",
+        ),
+    ],
+)
+def test_gradients_that_another_file_takes_are_seen(rewrite, other, reason):
+    proposal = rewrite("no-grad", EVALUATE, [6], others={"other.py": other})
+    assert not proposal.changes
+    assert reason in proposal.declined[0].reason
+
+
+def test_gradients_that_a_helper_takes_inside_are_seen(rewrite):
+    code = EVALUATE.replace("model(x)", "model(perturbed(x))") + "def perturbed(x):\n    f(x).backward()\n"
+    assert not rewrite("no-grad", code, [6]).changes
+
+
+def test_a_generator_is_decorated_and_never_put_under_a_with(rewrite):
+    code = "import torch\ndef predict(model, xs):\n    for x in xs:\n        yield model(x)\n"
+    assert b"@torch.no_grad()" in rewrite("no-grad", code, [4]).after
+    assert "yields" in rewrite("no-grad", code.replace("def", "async def"), [4]).declined[0].reason
+
+
+def test_autocast_is_not_left_with_weights_that_have_no_gradient(rewrite):
+    code = EVALUATE + "with torch.autocast('cuda'):\n    print(evaluate(net, data))\n    net(x).backward()\n"
+    assert "autocast" in rewrite("no-grad", code, [6]).declined[0].reason
