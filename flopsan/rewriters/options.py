@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import libcst as cst
 
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import dotted, last_name, string
+from flopsan.rewriters.syntax import Unsafe, dotted, last_name, string, term
 
 # A call or a dict display: something that lists keys with their values.
 Holder = cst.Call | cst.Dict
@@ -155,3 +155,34 @@ def _key(item: cst.CSTNode) -> str | None:
     if isinstance(item, cst.Arg):
         return dotted(item.keyword)
     return string(item.key) if isinstance(item, cst.DictElement) else None
+
+
+def with_arguments(source: Source, call: cst.Call, arguments: Mapping[str, str]) -> cst.Call:
+    """The call with several more keywords, laid out as `with_argument` lays out one."""
+    first, *others = arguments.items()
+    call = with_argument(source, call, *first)
+    for key, value in others:
+        *rest, before, last = call.args
+        new = _argument(key, value).with_changes(
+            comma=last.comma, whitespace_after_arg=last.whitespace_after_arg
+        )
+        gap = cst.ensure_type(before.comma, cst.Comma).whitespace_after
+        if isinstance(gap, cst.ParenthesizedWhitespace):
+            gap = gap.with_changes(first_line=cst.TrailingWhitespace())
+        last = last.with_changes(
+            comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=cst.SimpleWhitespace("")
+        )
+        call = call.with_changes(args=[*rest, before, last, new])
+    return call
+
+
+def with_defaults(
+    source: Source, call: cst.Call, options: Options, arguments: Mapping[str, str]
+) -> dict[cst.CSTNode, cst.CSTNode]:
+    """Edits that add keywords to a call. An unpacked dict whose keys are not all known has the last word."""
+    if not options.open_ended:
+        return {call: with_arguments(source, call, arguments)}
+    if len(options.open_ended) > 1:
+        raise Unsafe(f"Its options come from several places, which may set `{next(iter(arguments))}`.")
+    splat, own = options.open_ended[0], "".join(f'"{key}": {value}, ' for key, value in arguments.items())
+    return {splat: cst.parse_expression(f"{{{own}**{term(source.code(splat))}}}")}

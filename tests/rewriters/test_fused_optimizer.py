@@ -1,6 +1,8 @@
 import pytest
 import torch
 
+from flopsan.rewriters.seen import Made, Seen
+
 HEAD = "import torch\nfrom torch import nn, optim\nmodel = nn.Linear(3, 3)\nparams = model.parameters()\n"
 TRAIN = """
 for _ in range(3):
@@ -104,3 +106,73 @@ def test_a_measured_site_keeps_the_last_word_for_options_that_the_file_does_not_
 def test_the_new_argument_follows_the_layout_of_the_call(rewrite, before, after):
     proposal = rewrite("fused-optimizer", f"{HEAD}optim.Adam{before}\n")
     assert proposal.after.decode() == f"{HEAD}optim.Adam{after}\n"
+
+
+def ran(kind="AdamW", **facts):
+    made = [Made("optimizer", {"kind": kind, "fused": False, "groups": 1, **facts})]
+    return Seen(device="cpu", made={"job.py": dict.fromkeys(range(20), made)})
+
+
+AFTER_A_RUN = {
+    "as nanoGPT": (
+        "use_fused = model.training and 'cpu' == 'cuda'\nextra = dict(fused=True) if use_fused else dict()\n"
+        "opt = optim.AdamW(params, **extra)"
+    ),
+    "if there is CUDA": "opt = optim.AdamW(params, fused=torch.cuda.is_available())",
+    "by a shared flag": "cuda = False\nopt = optim.AdamW(params, **({'fused': True} if cuda else {}))",
+    "key set later": "kw = {}\nif 'cpu' == 'cuda':\n    kw['fused'] = True\nopt = optim.AdamW(params, **kw)",
+    "getattr": "name = 'AdamW'\nopt = getattr(optim, name)(params, lr=0.1)",
+    "table": "known = {'a': optim.AdamW, 'r': optim.RMSprop}\nopt = known['a'](params)",
+    "parameter": "def make(cls):\n    return cls(params)\nopt = make(optim.AdamW)",
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_RUN)
+def test_a_run_settles_the_device_and_the_class(rewrite, name):
+    proposal = rewrite("fused-optimizer", HEAD + AFTER_A_RUN[name] + TRAIN, seen=ran())
+    optimizer, weights = train(proposal.after)
+    assert optimizer.defaults["fused"]
+    torch.testing.assert_close(weights, train(proposal.before)[1])
+
+
+def test_another_class_is_not_given_the_keyword(rewrite):
+    after = rewrite("fused-optimizer", HEAD + AFTER_A_RUN["getattr"] + TRAIN, seen=ran()).after
+    train(after.replace(b"'AdamW'", b"'RMSprop'"))
+
+
+def test_the_users_own_switch_stays(rewrite):
+    proposal = rewrite("fused-optimizer", HEAD + "optim.AdamW(params, fused=args.fused)\n", seen=ran())
+    assert "`args.fused` chooses" in proposal.declined[0].reason
+
+
+def test_an_optimizer_with_no_fused_kernel_is_batched_only_after_a_run_on_the_cpu(rewrite):
+    code = HEAD + "opt = optim.Adadelta(params)" + TRAIN
+    assert not rewrite("fused-optimizer", code).changes
+    optimizer, weights = train(rewrite("fused-optimizer", code, seen=ran("Adadelta")).after)
+    assert optimizer.defaults["foreach"]
+    torch.testing.assert_close(weights, train(code)[1])
+
+
+def test_equal_groups_are_merged_unless_the_project_counts_on_them(rewrite):
+    code = HEAD + (
+        "model = nn.Sequential(model, nn.Linear(3, 3))\n"
+        "opt = optim.AdamW([{'params': p, 'lr': 0.1 * p.dim()} for p in model.parameters()])" + TRAIN
+    )
+    optimizer, weights = train(rewrite("fused-optimizer", code, seen=ran(groups=99)).after)
+    assert [group["lr"] for group in optimizer.param_groups] == [0.2, 0.1]
+    torch.testing.assert_close(weights, train(code)[1])
+    for use in ("save(opt.state_dict())", "opt.param_groups[0]['lr'] = 0", "zip(opt.param_groups, rates)"):
+        after = rewrite("fused-optimizer", code, seen=ran(groups=99), others={"other.py": use}).after
+        assert b"fused" in after and b"merge" not in after
+
+
+def test_a_model_in_an_imported_file_is_read(rewrite):
+    others = {"net.py": "table = nn.Embedding(9, 3, sparse=True)"}
+    assert rewrite("fused-optimizer", HEAD + "optim.SGD(params)\n", others=others).changes
+    proposal = rewrite("fused-optimizer", HEAD + "import net\noptim.SGD(params)\n", others=others)
+    assert proposal.declined[0].reason.startswith("In net.py, line 1 asks for sparse")
+
+
+def test_a_trainer_is_asked_for_its_fused_optimizer(rewrite):
+    after = rewrite("fused-optimizer", 'TrainingArguments("out", optim="adamw_torch")\n').after
+    assert after == b'TrainingArguments("out", optim="adamw_torch_fused")\n'

@@ -19,7 +19,7 @@ class Attention(nn.Module):
         self.drop = nn.Dropout(0.3)
         self.maybe_drop = nn.Dropout(0.3) if head_dim > 8 else nn.Identity()
         self.softmax = nn.Softmax(dim=-1)
-        self.proj = nn.Linear(4, 4)
+        self.proj, self.attend = nn.Linear(4, 4), nn.Sequential(nn.Softmax(-1), nn.Dropout(0.3))
         self.scale = head_dim**-0.5
         self.root = torch.sqrt(torch.FloatTensor([head_dim]))
         self.temperature = nn.Parameter(torch.full((3, 1, 1), 0.7))
@@ -104,6 +104,8 @@ if bias is not None:
     "float32 softmax": f"{QK}\nw = F.softmax(s, dim=-1, dtype=torch.float32).to(q.dtype)\nreturn w @ v",
     "float32 scores": f"{QK}\nw = F.softmax(s.float(), dim=-1).type_as(s)\nreturn w @ v",
     "layers": f"{QK}\nreturn self.drop(self.softmax(s)) @ v",
+    "layers in a Sequential": f"{QK}\nreturn self.attend(s) @ v",
+    "learned logarithm of the scale": f"{QK} * self.temperature.exp()\n{AV}",
     "dropout or identity": f"{QK}\nreturn self.maybe_drop(s.softmax(-1)) @ v",
     "dropout call": f"{QK}\nreturn F.dropout(s.softmax(-1), p=0.2, training=self.training) @ v",
     "dropout that is always on": f"{QK}\nreturn F.dropout(s.softmax(-1), 0.2) @ v",

@@ -103,10 +103,10 @@ def test_a_walk_over_the_model_is_named(planted):
     assert {claim.place.line for claim in walks} == marked("host-overhead")
 
 
-def test_attention_in_a_library_gets_advice_and_no_rewrite(planted):
+def test_attention_in_a_library_gets_advice_and_a_rewrite_of_its_own(planted):
     own, library = sorted(planted["manual-attention"], key=lambda claim: claim.place.line)
     assert (own.rewrite, own.place.end_line - own.place.line) == ("sdpa", 1)
-    assert library.rewrite is None
+    assert library.rewrite == "library-attention"
     assert "need_weights=False" in library.message
 
 

@@ -61,6 +61,7 @@ class Softmax(Link):
 class DropoutLayer(Link):
     layer: Expression
     may_be_identity: bool
+    index: str = ""  # as "[1]", where `layer` is a Sequential that holds it
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class Chain:
 
 
 def chains(source: Source) -> Iterator[Chain]:
-    scopes = {source.scope(call) for call in source.all(cst.Call) if _may_be_softmax(source, call)}
+    scopes = {source.scope(call) for call in source.all(cst.Call) if may_be_softmax(source, call)}
     nodes: list[Expression] = [*source.all(cst.BinaryOperation), *source.all(cst.Call)]
     for node in nodes:
         if not (outputs := output_products(source, node)) or source.scope(node) not in scopes:
@@ -105,9 +106,20 @@ def chains(source: Source) -> Iterator[Chain]:
                 break
 
 
-def _may_be_softmax(source: Source, call: cst.Call) -> bool:
+def may_be_softmax(source: Source, call: cst.Call) -> bool:
     named = source.qualified(call.func) or last_name(call.func)
-    return named.endswith("softmax") or "Softmax" in layer_kinds(source, call.func)
+    kinds = layer_kinds(source, call.func)
+    return named.endswith("softmax") or "Softmax" in kinds or bool(_softmax_then_dropout(source, call.func))
+
+
+def _softmax_then_dropout(source: Source, layer: Expression) -> cst.Call | None:
+    """The softmax of `nn.Sequential(nn.Softmax(dim), nn.Dropout(p))`."""
+    made = layers(source, layer)
+    if len(made) != 1 or layer_kinds(source, layer) != {"Sequential"}:
+        return None
+    parts = [arg.value for arg in cst.ensure_type(made[0], cst.Call).args]
+    fits = [layer_kinds(source, each) for each in parts] == [{"Softmax"}, {"Dropout"}]
+    return parts[0] if fits and isinstance(parts[0], cst.Call) else None
 
 
 class _Reader:
@@ -266,6 +278,9 @@ class _Reader:
             return self._then(operand, Other(at, "a layer with a hook"), Softmax(at, None))
         if kinds == {"Softmax"} and len(made := layers(self.source, call.func)) == 1:
             return self._then(operand, Softmax(at, argument(cst.ensure_type(made[0], cst.Call), 0, "dim")))
+        if softmax := _softmax_then_dropout(self.source, call.func):
+            dropout = DropoutLayer(at, call.func, False, "[1]")
+            return self._then(operand, Softmax(at, argument(softmax, 0, "dim")), dropout)
         if kinds in ({"Dropout"}, {"Dropout", "Identity"}) and dotted(call.func):
             return self._then(operand, DropoutLayer(at, call.func, "Identity" in kinds))
         return None

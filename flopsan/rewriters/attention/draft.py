@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import itertools
+import re
+from collections.abc import Iterable
 
 import libcst as cst
 
 from flopsan.rewriters.attention.chain import Chain, Held, Link, Scores
+from flopsan.rewriters.attention.discards import check_only_returned
 from flopsan.rewriters.attention.products import Operand
 from flopsan.rewriters.flow import change_between, readers
-from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Statement, Unsafe, dotted, term, walk
+from flopsan.rewriters.origins import Files
+from flopsan.rewriters.syntax import Statement, Unsafe, dotted, last_name, term, walk
+
+SECOND_DERIVATIVE = re.compile(
+    r"create_graph *= *True|\b(jvp|jacfwd|hessian|gradgradcheck)\(|import higher\b"
+)
+# What a learned scale is commonly passed through.
+_ELEMENTWISE = ("exp", "clamp", "sigmoid", "abs", "rsqrt")
 
 
 class Draft:
-    def __init__(self, source: Source, chain: Chain, rank: int | None, taken: set[str]) -> None:
-        self.source = source
+    def __init__(self, files: Files, chain: Chain, rank: int | None, taken: set[str]) -> None:
+        self.files = files
+        self.source = source = files.source
         self.chain = chain
         self.rank = rank
         self.first = first = chain.links[0]
@@ -26,6 +36,8 @@ class Draft:
         self.lines.setdefault(chain.last, [])
         # Changes inside statements that are not part of the chain.
         self.nodes: dict[cst.CSTNode, cst.CSTNode] = {}
+        # Weights in the last statement that are returned, and that no caller uses.
+        self.unused: dict[cst.CSTNode, str] = {}
         self._taken = taken
         self._bound: dict[str, str] = {}
         self._reads = {
@@ -53,6 +65,10 @@ class Draft:
     def can_move(self, node: cst.BaseExpression) -> bool:
         in_place = self.source.statement(node) is self.chain.last
         unchanged = not change_between(self.source, node, self.chain.last, self.lines)
+        while isinstance(node, cst.Call) and last_name(node.func) in _ELEMENTWISE:
+            if not isinstance(node.func, cst.Attribute) or not all(map(self.source.is_pure, node.args)):
+                break
+            node = node.func.value
         return in_place or (unchanged and self.source.is_pure(node))
 
     def operand(self, role: str, *, named: bool = False) -> str:
@@ -102,6 +118,16 @@ class Draft:
             child = outer
         return " and ".join(reversed(tests)) or None
 
+    def outside_reads(self) -> list[cst.Name]:
+        """Those of the scores or the weights after the last product."""
+        end = self.source.end_line(self.chain.last)
+        return [read for read in self._reads if self.source.line(read) > end]
+
+    def excuse(self, reads: Iterable[cst.Name]) -> None:
+        """Leave out reads that the old code will still serve."""
+        for read in reads:
+            del self._reads[read]
+
     def check_other_readers(self) -> None:
         """Nothing else may need the scores or the weights, since SDPA gives neither."""
         source, chain = self.source, self.chain
@@ -109,13 +135,28 @@ class Draft:
             if link.name in source.shared_names:
                 raise Unsafe(f"`{link.name}` is shared with other functions, and SDPA does not compute it.")
             statement = source.statement(read)
-            if statement not in self.lines:
+            if isinstance(statement, cst.Return) and isinstance(source.parent[read], cst.Element):
+                self._drop_returned(read, statement)
+            elif statement not in self.lines:
                 old, new = self._stand_in(read)
                 if not source.line(self.first.at) < source.line(read) < source.line(chain.last):
                     raise self._needed(read)
                 self.nodes[old] = cst.parse_expression(new)
             elif statement is chain.last and not source.within(read, chain.node):
                 raise self._needed(read)
+
+    def _drop_returned(self, read: cst.Name, statement: cst.Return) -> None:
+        try:
+            check_only_returned(self.files, self.source, read)
+        except Unsafe as use:
+            raise Unsafe(f"{str(self._needed(read)).removesuffix('.')}: {use}.") from None
+        if statement is self.chain.last:
+            self.unused[read] = "None"
+        elif self.source.block(statement) is self.source.block(self.chain.last):
+            self.nodes[read] = cst.Name("None")
+        else:
+            # Under a condition, they are an option that someone may yet ask for.
+            raise self._needed(read)
 
     def _stand_in(self, read: cst.CSTNode) -> tuple[cst.CSTNode, str]:
         """The device, type and last two sizes of the scores can be read from the query and key."""

@@ -1,85 +1,148 @@
 """Pass `fused=True` to torch.optim's Adam, AdamW, SGD and Adagrad.
 
-One kernel then updates all the parameters, where the default runs several small ones. The
-preconditions come from torch's own checks and from what its fused kernels were seen to do.
+One kernel then updates all the parameters, where the default runs several small ones. After a run it also
+opens a CUDA-only choice of `fused` to the CPU, batches the optimizers that have no fused kernel, and merges
+equal parameter groups. The preconditions on the parameters are in `optimizers/hazards`.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 
 import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.options import Holder, Options, entries, options_of, with_argument, with_options
+from flopsan.rewriters.optimizers.gates import open_to_the_cpu, switches
+from flopsan.rewriters.optimizers.groups import MANY_GROUPS, merged_groups
+from flopsan.rewriters.optimizers.hazards import check_parameters, check_what_a_run_would_show
+from flopsan.rewriters.optimizers.site import FUSED, Site, sites
+from flopsan.rewriters.options import Holder, entries, with_argument, with_defaults, with_options
+from flopsan.rewriters.origins import Files, names_of
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name, number, string, walk
+from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name, string, term
 
-_OPTIMIZER = re.compile(r"torch\.optim\.(?:(?:adam|adamw|sgd|adagrad)\.)?(Adam|AdamW|SGD|Adagrad)")
 _SWITCHES = ("fused", "foreach", "differentiable")
-_COMPLEX_TYPES = ("cfloat", "cdouble", "chalf", "complex32", "complex64", "complex128")
-_HALF_NAME = re.compile(r"b?float16|(bf|fp)?16-true")
-_OTHER_DEVICES = re.compile(r"torch_xla|torch_directml|intel_extension_for_pytorch|apex\.amp|deepspeed")
-# In torch 2.4 Adagrad takes `foreach` in seventh place, the earliest of the four.
-_MOST_POSITIONAL_ARGUMENTS = 6
-
-
-@dataclass(frozen=True)
-class _Site:
-    source: Source
-    call: cst.Call
-    kinds: frozenset[str]
-    options: Options
+# In torch 2.4 Adagrad takes `foreach` in seventh place, the earliest of the four, and Rprop in fifth.
+_MOST_POSITIONAL_ARGUMENTS = {True: 6, False: 4}
 
 
 def find(source: Source, measured: Collection[int]) -> Iterator[Edit | Refusal]:
-    sites = [
-        _Site(source, call, kinds, options_of(source, call))
-        for call in source.all(cst.Call)
-        if call.args and (kinds := _kinds(source, call.func))
-    ]
-    for site in sites:
+    files = Files(source)
+    yield from _trainer_settings(files)
+    found = list(sites(files))
+    for site in found:
         line, end_line = source.line(site.call), source.end_line(site.call)
-        name = " or ".join(sorted(site.kinds))
-        if any(dotted(value) not in ("False", "None") for value in site.options.values("fused")):
-            yield Refusal(line, end_line, f"The code already chooses whether {name} is fused.", quiet=True)
-            continue
+        edit = Edit(line, end_line, "", other_lines=(source.line(source.statement(site.call)),))
+        is_fusable = site.kinds <= FUSED
+        is_chosen = is_fusable and _is_chosen(site)
         try:
-            _check_switches(site, sites)
-            _check_parameters(site)
-            if not any(line <= at <= end_line for at in measured):
-                _check_what_a_run_would_show(site)
-            nodes = _fuse(site)
+            if not is_fusable and site.made and source.seen.device == "cpu":
+                edit = _batched(site, found, edit)
+            elif is_fusable and not is_chosen:
+                edit = _fused(site, found, edit, any(line <= at <= end_line for at in measured))
+            elif is_chosen and not all(each.facts["fused"] for each in site.made):
+                edit = _opened(site, edit)
+            if any(each.facts["groups"] >= MANY_GROUPS for each in site.made):
+                edit = _merged(site, edit)
         except Unsafe as objection:
             yield Refusal(line, end_line, str(objection))
-        else:
-            reason = f"Fused {name} updates all parameters in one kernel instead of several small ones."
-            first = source.line(source.statement(site.call))
-            yield Edit(line, end_line, reason, nodes=nodes, other_lines=(first,))
+            continue
+        name = " or ".join(sorted(site.kinds))
+        why = (
+            f"The code already chooses whether {name} is fused."
+            if is_fusable
+            else f"{name} has no fused kernel."
+        )
+        yield edit if edit.nodes else Refusal(line, end_line, why, quiet=True)
 
 
-def _kinds(source: Source, node: cst.BaseExpression, depth: int = 0) -> frozenset[str]:
-    """The optimizers that an expression can stand for; none unless all of them can be fused."""
-    if match := _OPTIMIZER.fullmatch(source.qualified(node)):
-        return frozenset([match[1]])
-    choices = [node.body, node.orelse] if isinstance(node, cst.IfExp) else source.values(node)
-    kinds = [_kinds(source, choice, depth + 1) for choice in choices or () if depth < 3]
-    return frozenset().union(*kinds) if all(kinds) else frozenset()
+def _is_chosen(site: Site) -> bool:
+    # With no run, a key that is set later is a doubt to report, and with one it is a choice to look into.
+    given = switches(site.source, site.call, site.options) if site.made else site.options.values("fused")
+    return any(dotted(value) not in ("False", "None") for value in given)
 
 
-def _check_switches(site: _Site, sites: list[_Site]) -> None:
+def _fused(site: Site, others: list[Site], edit: Edit, is_measured: bool) -> Edit:
+    _check_switches(site, others)
+    check_parameters(site)
+    if not is_measured:
+        check_what_a_run_would_show(site)
+    name = " or ".join(sorted(site.kinds))
+    reason = f"Fused {name} updates all parameters in one kernel instead of several small ones."
+    return _switched_on(site, "fused", replace(edit, reason=reason))
+
+
+def _opened(site: Site, edit: Edit) -> Edit:
+    source = site.source
+    given = [
+        each for each in switches(source, site.call, site.options) if dotted(each) not in ("False", "None")
+    ]
+    if source.seen.device != "cpu" or len(given) > 1 or site.options.values("foreach") or site.is_open:
+        raise Unsafe("The code chooses whether the optimizer is fused, and here it was not.")
+    nodes = open_to_the_cpu(source, given[0])
+    check_parameters(site)
+    return replace(edit, reason="Since torch 2.4 the CPU has the fused kernel too.", nodes=nodes)
+
+
+def _batched(site: Site, others: list[Site], edit: Edit) -> Edit:
+    if any(dotted(value) == "True" for value in site.options.values("foreach")):
+        return edit
+    _check_switches(site, others)
+    reason = "On the CPU too, one call then takes all the tensors through each term."
+    return _switched_on(site, "foreach", replace(edit, reason=reason))
+
+
+def _merged(site: Site, edit: Edit) -> Edit:
+    try:
+        groups, code, imports, definition = merged_groups(site.files, site.call)
+    except Unsafe:
+        if edit.nodes:
+            return edit
+        raise
+    new, nodes = cst.parse_expression(code), dict(edit.nodes)
+    if site.call in nodes:
+        call = cst.ensure_type(nodes[site.call], cst.Call)
+        old = argument(call, 0, "params")
+        nodes[site.call] = call.with_changes(
+            args=[arg.with_changes(value=new) if arg.value is old else arg for arg in call.args]
+        )
+    else:
+        nodes[groups] = new
+    reason = f"{edit.reason} Groups with equal settings are updated together.".lstrip()
+    return replace(
+        edit, reason=reason, nodes=nodes, imports=(*edit.imports, *imports), definitions=[definition]
+    )
+
+
+def _trainer_settings(files: Files) -> Iterator[Edit | Refusal]:
+    """Hugging Face's Trainer makes the optimizer that its arguments name."""
+    source = files.source
+    for node in source.all(cst.SimpleString):
+        if string(node) == "adamw_torch" and "optim" in names_of(source, node):
+            lines = source.line(source.statement(node)), source.line(node)
+            if where := files.mention(r"xla|deepspeed|sparse *= *True|complex64|cfloat"):
+                yield Refusal(*lines, f"{where} may use a device or parameters that cannot be fused.")
+            else:
+                new = node.with_changes(value=node.value.replace("adamw_torch", "adamw_torch_fused"))
+                yield Edit(
+                    *lines, "The Trainer then updates all parameters in one kernel.", nodes={node: new}
+                )
+
+
+def _check_switches(site: Site, others: list[Site]) -> None:
     source = site.source
     positional = [arg for arg in site.call.args if not arg.keyword and arg.star != "**"]
-    if len(positional) > _MOST_POSITIONAL_ARGUMENTS or any(arg.star for arg in positional):
+    if len(positional) > _MOST_POSITIONAL_ARGUMENTS[site.kinds <= FUSED] or any(
+        arg.star for arg in positional
+    ):
         raise Unsafe("Its positional arguments may already set `foreach` or `fused`.")
     if any(dotted(value) != "False" for value in site.options.values("differentiable")):
         raise Unsafe("A fused optimizer cannot be differentiable.")
     if any(dotted(value) not in ("True", "False", "None") for value in site.options.values("foreach")):
         raise Unsafe("`foreach` is chosen at run time, and cannot be on together with `fused`.")
-    explained = {holder for other in sites for holder in other.options.holders}
+    explained = {holder for other in others for holder in other.options.holders}
     dicts: list[Holder] = [*source.all(cst.Dict), *source.calls["dict"], *source.calls["update"]]
     for holder in dicts:
         if holder not in explained and (key := next((k for k, _ in entries(holder) if k in _SWITCHES), None)):
@@ -95,118 +158,37 @@ def _check_switches(site: _Site, sites: list[_Site]) -> None:
             raise Unsafe(f"Line {source.line(node)} sets `{key}` in a dict, which may override the argument.")
 
 
-def _check_parameters(site: _Site) -> None:
-    source = site.source
-    # Adam refuses sparse gradients fused or not, so beside a SparseAdam it has only the dense ones.
-    if not (site.kinds <= {"Adam", "AdamW"} and source.calls["SparseAdam"]):
-        for arg in source.all(cst.Arg):
-            if dotted(arg.keyword) in ("sparse", "sparse_grad") and dotted(arg.value) != "False":
-                raise Unsafe(f"Line {source.line(arg)} asks for sparse gradients, which cannot be fused.")
-    for node in (node for name in _COMPLEX_TYPES for node in source.attributes[name]):
-        raise Unsafe(f"Line {source.line(node)} uses a complex type, and complex parameters cannot be fused.")
-    for call in source.calls["Parameter"]:
-        data = argument(call, 0, "data")
-        if data and (kind := re.search(r"complex|sparse|polar|fft|\dj\b", source.plain(data))):
-            what = "sparse" if kind[0] == "sparse" else "complex"
-            raise Unsafe(f"Line {source.line(call)} makes a {what} parameter, which cannot be fused.")
-        if isinstance(data, cst.Subscript) and (len(data.slice) > 1 or "::" in source.plain(data)):
-            raise Unsafe(
-                f"Line {source.line(call)} makes a parameter of a strided slice, "
-                "which the fused CPU kernels update wrongly."
-            )
-    for node in source.attributes["grad"]:
-        value = source.assigned(node)
-        if value and dotted(value) != "None":
-            raise Unsafe(
-                f"Line {source.line(node)} sets a gradient by hand, "
-                "and the fused kernels need it to have its parameter's strides."
-            )
-    for bindings in source.writes.values():
-        if library := _OTHER_DEVICES.match(source.imported(bindings[0])):
-            raise Unsafe(
-                f"The file uses {library[0]}, which may place or step the parameters in its own way."
-            )
-    if "SGD" in site.kinds and (half := _half_precision(source)):
-        raise Unsafe(
-            f"Line {source.line(half)} may give 16-bit parameters, which fused SGD gets wrong on the CPU."
-        )
-
-
-def _half_precision(source: Source) -> cst.CSTNode | None:
-    for node in (node for name in ("half", "bfloat16", "float16") for node in source.attributes[name]):
-        call = source.enclosing(node, cst.Call)
-        if not (call and last_name(call.func) == "autocast"):
-            return node
-    return next((s for s in source.all(cst.SimpleString) if _HALF_NAME.fullmatch(string(s) or "")), None)
-
-
-def _check_what_a_run_would_show(site: _Site) -> None:
-    """Doubts that are mostly unfounded. At a measured site they are left for the gate to settle."""
-    source = site.source
-    for unknown in site.options.unknown:
-        raise Unsafe(f"`**{source.plain(unknown)}` may hold `foreach` or `differentiable`.")
-    if move := _later_move(site):
-        raise Unsafe(
-            f"The parameters reach their device only at line {source.line(move)}; "
-            "move the model before the optimizer is made."
-        )
-    if "Adagrad" in site.kinds and re.search(r"cuda|mps|xpu|\bdevice\b", source.text):
-        raise Unsafe("Fused Adagrad runs only on the CPU in torch 2.4, and this job may use another device.")
-    if "SGD" in site.kinds and source.calls["from_pretrained"]:
-        raise Unsafe("A pretrained model may load in 16 bits, which fused SGD gets wrong on the CPU.")
-    momenta = [*site.options.values("momentum"), *filter(None, [argument(site.call, 2)])]
-    if "SGD" in site.kinds and any(number(value) != 0 for value in momenta):
-        late = (
-            r"requires_grad *= *True *(#.*)?\r?$|requires_grad_\((True)?\)|[Uu]nfreeze|[Ee]xperts|ModuleDict"
-        )
-        if re.search(late, source.text, re.M):
-            raise Unsafe(
-                "Fused SGD with momentum fails if a parameter gets its first gradient after the others."
-            )
-    restores = (call for call in source.calls["load_state_dict"] if "opt" in source.plain(call.func).lower())
-    if source.calls["GradScaler"] and (restore := next(restores, None)):
-        raise Unsafe(
-            f"Line {source.line(restore)} may load an unfused optimizer's state, "
-            "which a fused one cannot step under a GradScaler."
-        )
-
-
-def _later_move(site: _Site) -> cst.Call | None:
-    """The call that first puts the optimizer's model on a device, if it comes after the optimizer."""
-    source = site.source
-    models = {
-        dotted(node.value)
-        for node in walk(site.call)
-        if isinstance(node, cst.Attribute) and node.attr.value in ("parameters", "named_parameters")
-    } - {None}
-    for call in source.all(cst.Call):
-        moves = isinstance(call.func, cst.Attribute) and call.func.attr.value in ("to", "cuda", "to_empty")
-        if not moves or source.scope(call) is not source.scope(site.call):
-            continue
-        assert isinstance(call.func, cst.Attribute)
-        assignment = source.enclosing(call, cst.Assign)
-        named = {dotted(call.func.value), dotted(assignment.targets[0].target) if assignment else None}
-        if named & models:
-            return call if source.line(call) > source.end_line(site.call) else None
-    return None
-
-
-def _fuse(site: _Site) -> dict[cst.CSTNode, cst.CSTNode]:
+def _switched_on(site: Site, key: str, edit: Edit) -> Edit:
     source, call, options = site.source, site.call, site.options
-    holders = [h for h in options.holders if any(key in ("fused", "foreach") for key, _ in entries(h))]
-    if options.open_ended:
-        if holders or len(options.open_ended) > 1:
-            raise Unsafe("Its options come from several places, one of which may set `foreach` or `fused`.")
-        # As a default, so that a caller who passes `fused` still has the last word.
-        splat = options.open_ended[0]
-        return {splat: cst.parse_expression(f'{{"fused": True, **{source.code(splat)}}}')}
+    holders = [h for h in options.holders if any(name in ("fused", "foreach") for name, _ in entries(h))]
+    if holders and (options.open_ended or site.is_open):
+        raise Unsafe("Its options come from several places, one of which may set `foreach` or `fused`.")
+    if site.is_open:
+        return _if_that_class(site, key, edit)
     if not holders:
-        return {call: with_argument(source, call, "fused", "True")}
+        return replace(edit, nodes=with_defaults(source, call, options, {key: "True"}))
     if len(holders) > 1 or holders[0] in options.shared:
         raise Unsafe(
             f"Line {source.line(holders[-1])} sets `foreach` or `fused` for more than this optimizer."
         )
-    return {holders[0]: with_options(holders[0], ("fused", "foreach"), "fused", "True")}
+    return replace(edit, nodes={holders[0]: with_options(holders[0], ("fused", "foreach"), key, "True")})
+
+
+def _if_that_class(site: Site, key: str, edit: Edit) -> Edit:
+    """Another class may not take the keyword, so it goes only to the one that the run made."""
+    source, call, (kind,) = site.source, site.call, site.kinds
+    if site.options.open_ended:
+        raise Unsafe(f"Both its class and its options are chosen at run time, and those may set `{key}`.")
+    if not source.is_pure(call.func):
+        raise Unsafe(f"`{source.plain(call.func)}` may have effects, so its class cannot be asked for twice.")
+    cls, imports = source.spell(f"torch.optim.{kind}", call)
+    test = f"{term(source.code(call.func))} is {cls}"
+    if isinstance(call.func, cst.Call) and (name := argument(call.func, 1)):
+        test = f'{term(source.code(name))} == "{kind}"'
+    longer = with_argument(source, call, key, f'({{"{key}": True}} if {test} else {{}})')
+    *rest, last = longer.args
+    unpacked = last.with_changes(keyword=None, equal=cst.MaybeSentinel.DEFAULT, star="**")
+    return replace(edit, nodes={call: longer.with_changes(args=[*rest, unpacked])}, imports=imports)
 
 
 REWRITE = Rewrite(
@@ -214,7 +196,11 @@ REWRITE = Rewrite(
     rule="unfused-optimizer",
     level="rounding",
     summary="Pass fused=True to Adam, AdamW, SGD and Adagrad.",
-    subject="where torch.optim's Adam, AdamW, SGD or Adagrad is constructed",
-    triggers=(rb"\btorch\b", rb"\boptim\b", rb"\b(AdamW?|SGD|Adagrad)\b"),
+    subject="where one of torch.optim's optimizers is constructed",
+    triggers=(
+        rb"\boptim\b",
+        rb"\b(AdamW?|SGD|Adagrad|[NR]Adam|Adadelta|Adamax|ASGD|R(MS)?prop|getattr|adamw_torch|__dict__)\b",
+    ),
     find=find,
+    trade_offs="The parameters must be on their device when the first step is taken, and be dense and real.",
 )

@@ -19,6 +19,7 @@ from collections.abc import Iterator
 from flopsan.rules import (
     Claim,
     Code,
+    Place,
     Profile,
     Rule,
     Simulator,
@@ -29,6 +30,7 @@ from flopsan.rules import (
     last_name,
     units,
 )
+from flopsan.rules.mentions import configurations, mentions
 from flopsan.rules.tables import (
     LOADER,
     LOST,
@@ -75,7 +77,10 @@ def find(profile: Profile) -> Iterator[Claim]:
 def _loaders(profile: Profile) -> Iterator[Claim]:
     slices = profile.slices
     loading = positions((slices.phase == "loader") & slices.state.isin(LOST))
-    readers = {stack: setting for setting in profile.settings("loader") for stack in setting.used_at}
+    readers: dict[int, list[Setting]] = defaultdict(list)
+    for made in profile.settings("loader"):
+        for stack in made.used_at:
+            readers[stack].append(made)
     by_reader: dict[int, list[Ids]] = defaultdict(list)
     for stack, own in split(loading, slices.stack[loading]):
         by_reader[next((each for each in profile.chain(stack) if each in readers), NONE)].append(own)
@@ -85,17 +90,32 @@ def _loaders(profile: Profile) -> Iterator[Claim]:
         stack = (
             profile.costliest_stack(inner) if profile.cost_ns(inner) > profile.cost_ns(own) / 2 else reader
         )
-        setting = readers.get(reader)
-        related = [
-            profile.place(reader),
-            profile.place(setting.stack) if setting else None,
-            *profile.callers(stack),
-        ]
+        settings = readers.get(reader, [])
+        setting = min(settings, key=lambda each: each.facts["workers"], default=None)
+        makers = list(dict.fromkeys(filter(None, (profile.place(each.stack) for each in settings))))
+        related = [profile.place(reader), *makers, *_counts(profile, makers), *profile.callers(stack)]
         advice = _advice(profile, setting)
         message = (
             f"The step waits for the DataLoader{_library(profile, own)}. {_hidden(profile, own)}{advice}"
         )
-        yield Claim(own, profile.place(stack), message, related, smallest_share=SMALLEST_SHARE)
+        rewrite = _rewrite(setting) if setting else None
+        yield Claim(
+            own, profile.place(stack), message, related, rewrite=rewrite, smallest_share=SMALLEST_SHARE
+        )
+
+
+def _counts(profile: Profile, makers: list[Place]) -> list[Place]:
+    """Where another file may set the workers that a loader is given by name."""
+    if not any(re.search(r"workers *= *[^\d\s]|\*\*", profile.text(each)) for each in makers):
+        return []
+    files = {each.file for each in makers}
+    found = [each for each in mentions(profile, "(?i)workers") if each.file not in files]
+    return list({each.file: each for each in (*found[::-1], *configurations(profile))}.values())
+
+
+def _rewrite(loader: Setting) -> str:
+    restarts = loader.facts["workers"] and not loader.facts["persistent"]
+    return "persistent-workers" if restarts else "loader-workers"
 
 
 def _hidden(profile: Profile, own: Ids) -> str:
@@ -198,14 +218,14 @@ def check(code: Code) -> Iterator[Suspicion]:
         # A loader's arguments, gathered here for a call elsewhere.
         for node in code.nodes(ast.Assign):
             if isinstance(node.targets[0], ast.Subscript) and last_name(node.targets[0]) == "num_workers":
-                yield Suspicion(node, RESTARTED)
+                yield Suspicion(node, RESTARTED, fixable=False)
     for call in code.calls(*DECODERS):
         heat = code.heat(call)
         if heat.hot and not heat.in_input and not heat.doubt:
             message = (
                 f"{code.quote(call)} reads and decodes a file {heat.when}. Do it in a DataLoader's workers."
             )
-            yield Suspicion(call, message)
+            yield Suspicion(call, message, fixable=False)
 
 
 def _loading(job: Simulator, duration: float) -> None:
@@ -220,6 +240,7 @@ RULE = Rule(
     "data loading",
     check,
     find,
+    rewrite="loader-workers",
     cues="DataLoader|num_workers",
     invalid=[
         """

@@ -2,6 +2,7 @@
 
 In the source: a product, a softmax and a product, by `@`, `matmul`, `bmm`, `baddbmm` or `einsum`, also across
 a file's methods. Where the file has a fused path too, this is its fallback, and is not shown by default.
+Also `nn.MultiheadAttention` whose weights are thrown away.
 
 In a run: all that touches the scores, less the products' arithmetic, which a fused kernel must do as well.
 The CPU has no fused attention with dropout, so there such attention is no finding.
@@ -32,6 +33,7 @@ from flopsan.rules import (
     how_often,
     last_name,
 )
+from flopsan.rules.mentions import configurations, mentions
 from flopsan.rules.tables import NONE, Float64, Ids, flat_shapes, joined, positions, spanning
 
 PRODUCTS = {"aten::bmm": slice(0, 2), "aten::baddbmm": slice(1, 3)}  # and where their factors are
@@ -72,17 +74,25 @@ def find(profile: Profile) -> Iterator[Claim]:
                 "path, with "
                 'attn_implementation="sdpa" or need_weights=False.'
             )
+        settings = [] if spelt_here else _eager_settings(profile, events.module[softmax])
         slices, shares = _saving(profile, ops, softmaxes, spelt_here and profile.live)
         yield Claim(
             slices,
             spanning(profile, ends, place),
             f"Attention stores its {flat_shapes(events.shapes[softmax])[0]} scores and passes over them op "
             f"by op, {how_often(profile, count)}. {advice}",
-            [*ends, *profile.callers(events.stack[softmax])],
+            [*ends, *settings, *profile.callers(events.stack[softmax])],
             count,
             shares=shares,
-            rewrite="sdpa" if spelt_here else None,
+            rewrite="sdpa" if spelt_here else "library-attention",
         )
+
+
+def _eager_settings(profile: Profile, module: str) -> list[Place]:
+    kinds = (each.kind for each in profile.recording.modules if each.name == module)
+    if any(kind.endswith("MultiheadAttention") for kind in kinds):
+        return []
+    return mentions(profile, "[\"']eager[\"']") or configurations(profile, with_models=True)
 
 
 def _saving(profile: Profile, ops: Ids, softmaxes: Ids, whole_lines: bool) -> tuple[Ids, Float64]:
@@ -167,8 +177,27 @@ SDPA_FROM = (2, 0)
 
 
 def check(code: Code) -> Iterator[Suspicion]:
-    if not code.mentions("oftmax"):
-        return
+    if code.mentions("MultiheadAttention"):
+        yield from _unwanted_weights(code)
+    if code.mentions("oftmax"):
+        yield from _spelt_out(code)
+
+
+def _unwanted_weights(code: Code) -> Iterator[Suspicion]:
+    for call in code.calls("torch.nn.MultiheadAttention"):
+        if len(call.args) != 3 or code.argument(call, "need_weights") or code.heat(call).level == "once":
+            continue
+        outer = code.parent(call)
+        taken = outer.targets[0] if isinstance(outer, ast.Assign) else None
+        if (isinstance(outer, ast.Subscript) and code.value(outer.slice).constant == 0) or (
+            isinstance(taken, ast.Tuple) and last_name(taken.elts[-1]) == "_"
+        ):
+            yield Suspicion(
+                call, "It stores attention's weights, which nothing uses. Pass need_weights=False."
+            )
+
+
+def _spelt_out(code: Code) -> Iterator[Suspicion]:
 
     def passes(node: ast.AST) -> bool:
         if isinstance(node, ast.Call):
@@ -223,7 +252,7 @@ RULE = Rule(
     find,
     rewrite="sdpa",
     sure_with=["shapes"],
-    cues="oftmax|matmul|bmm|einsum| @ ",
+    cues="oftmax|matmul|bmm|einsum| @ |MultiheadAttention",
     invalid=[
         """
         def forward(self, q, k, v, mask):
@@ -238,6 +267,16 @@ RULE = Rule(
 
             def forward(self, q, k, v):
                 return torch.bmm(self.weights(q, k), v)
+        """,
+        """
+        from torch import nn
+
+        class Block(nn.Module):
+            def __init__(self):
+                self.attention = nn.MultiheadAttention(64, 4)
+
+            def forward(self, x):
+                return self.attention(x, x, x)[0]  # here
         """,
     ],
     valid=[

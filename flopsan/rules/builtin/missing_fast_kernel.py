@@ -110,11 +110,11 @@ SWITCHES = {"enable_flash_sdp": "flash attention", "enable_mem_efficient_sdp": "
 
 
 def check(code: Code) -> Iterator[Suspicion]:
-    def chosen(node: ast.AST, message: str) -> Suspicion:
+    def chosen(node: ast.AST, message: str, fixable: bool = False) -> Suspicion:
         on_purpose = code.guards(node) or re.search(
             r"test|export|convert|onnx|determin", code.file + code.symbol(node)
         )
-        return Suspicion(node, message, "low" if on_purpose else "medium")
+        return Suspicion(node, message, "low" if on_purpose else "medium", fixable=fixable)
 
     for call in code.calls_named(*SWITCHES):
         if (on := code.argument(call, "enabled", 0)) and on.constant is False:
@@ -128,7 +128,9 @@ def check(code: Code) -> Iterator[Suspicion]:
         eager = (code.argument(call, "attn_implementation") or Value()).constant == "eager"
         if eager and not code.mentions("output_attentions"):
             yield chosen(
-                call, 'Eager attention stores the whole matrix of scores. Ask for attn_implementation="sdpa".'
+                call,
+                'Eager attention stores the whole matrix of scores. Ask for attn_implementation="sdpa".',
+                True,
             )
     for node in code.nodes(ast.Assign) if code.mentions(r"cudnn\.enabled") else ():
         if dotted(node.targets[0]).endswith("cudnn.enabled") and code.value(node.value).constant is False:
@@ -142,7 +144,7 @@ def check(code: Code) -> Iterator[Suspicion]:
             message = (
                 f"If {package} is missing, a slow fallback runs and nothing says so. Warn, or require it."
             )
-            yield Suspicion(imports[0], message, "low")
+            yield Suspicion(imports[0], message, "low", fixable=False)
 
 
 def _math_path(job: Simulator) -> None:
@@ -156,6 +158,7 @@ RULE = Rule(
     "fallback kernels",
     check,
     find,
+    rewrite="library-attention",
     needs_gpu=True,
     cues="_sdp|sdpa_kernel|eager|cudnn|flash_attn|xformers|causal_conv1d|mamba_ssm",
     invalid=['model = AutoModel.from_pretrained(name, attn_implementation="eager")', Trace(_math_path)],

@@ -7,6 +7,7 @@ In the source: Adam or AdamW made without `fused`, also through dicts; `foreach=
 parameter.
 
 In a run: Adam, AdamW, Adagrad or SGD with no fused kernel. The cost is all but one pass over the weights.
+Also a fused one with many groups, and on the CPU, one that has no such kernel and many small tensors.
 
 Pass `fused=True`. The parameters must be on their device by then, and be neither sparse nor complex. A
 group's own keys override it.
@@ -16,6 +17,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from math import prod
 
 import numpy as np
 
@@ -29,7 +31,8 @@ from flopsan.rules import (
     Trace,
     Value,
 )
-from flopsan.rules.tables import NONE, OPTIMIZER_STEP, Ids, combined, split
+from flopsan.rules.mentions import mentions
+from flopsan.rules.tables import NONE, OPTIMIZER_STEP, Ids, Setting, combined, flat_shapes, split
 
 # For each optimizer that has a fused kernel, how many of the unfused passes that kernel costs.
 FUSED_PASSES = {"Adam": 1.0, "AdamW": 1.0, "Adagrad": 1.0, "SGD": 1.5}
@@ -40,6 +43,11 @@ TERMS = tuple(
 )
 # A group for each tensor undoes the batching.
 MANY_GROUPS = 16
+# On the CPU, foreach saves only Python's time between the ops. It was seen to save up to half of a step on
+# tensors of 1,024 elements, and to lose as much on tensors of 262,144.
+BATCHED_ONLY = ("Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+SMALL_TENSOR = 16_384
+BATCHING_SAVES = 0.4
 
 
 def find(profile: Profile) -> Iterator[Claim]:
@@ -60,15 +68,16 @@ def find(profile: Profile) -> Iterator[Claim]:
         ops = inside[events.op[inside] == inside]
         # Apex and DeepSpeed call their fused optimizers Adam too, and launch them with no op.
         fused = events.name[inside].matches(r"^aten::_fused_|(Adam|SGD|Adagrad)\w*Functor").any()
-        if (
-            kind not in FUSED_PASSES
-            or fused
-            or not ops.size
-            or not all(each.facts["can_fuse"] for each in made)
-        ):
+        if not ops.size:
             continue
         own = profile.slices_of(calls)
         own = own[(slices.phase[own] == "optimizer") & (slices.stack[own] == stack)]
+        if fused or kind not in FUSED_PASSES or not all(each.facts["can_fuse"] for each in made):
+            if made and (message := _still_in_pieces(profile, made[0], ops)):
+                places = [profile.place(made[0].stack), profile.place(stack)]
+                shares = np.where(slices.op[own] == NONE, BETWEEN_OPS if fused else BATCHING_SAVES, 0.0)
+                yield Claim(own, places[0], message, places, shares=shares, rewrite="fused-optimizer")
+            continue
         passes = _passes(profile, ops, len(calls), made[0].facts["tensors"] if made else 0)
         computing = (slices.op[own] != NONE) & (slices.state[own] != "idle")
         count = profile.count(ops)
@@ -77,6 +86,8 @@ def find(profile: Profile) -> Iterator[Claim]:
         if made and made[0].facts["groups"] >= MANY_GROUPS:
             message += f" Merge its {made[0].facts['groups']} parameter groups too: each is updated apart."
         places = [profile.place(each.stack) for each in made[:1]] + [profile.place(stack)]
+        if ".train(" in profile.text(places[0]):  # Hugging Face's Trainer made it
+            places = mentions(profile, "[\"']adamw_torch[\"']")[:1] + places
         callers = profile.callers(made[0].stack) if made else []
         yield Claim(
             own,
@@ -87,6 +98,20 @@ def find(profile: Profile) -> Iterator[Claim]:
             shares=np.where(computing, max(0.0, 1 - FUSED_PASSES[kind] / passes), BETWEEN_OPS),
             rewrite="fused-optimizer" if made else None,
         )
+
+
+def _still_in_pieces(profile: Profile, made: Setting, ops: Ids) -> str | None:
+    kind, groups, events = made.facts["kind"], made.facts["groups"], profile.events
+    if made.facts["fused"] and groups >= MANY_GROUPS:
+        return f"{kind} updates each of its {groups} parameter groups apart. Merge those with equal settings."
+    if kind not in BATCHED_ONLY or profile.on_gpu or events.name[ops].startswith("aten::_foreach_").any():
+        return None
+    sizes = [
+        prod(own[0]) for shapes in events.shapes[ops].tolist() if (own := flat_shapes(shapes)) and own[0]
+    ]
+    if not sizes or np.mean(sizes) > SMALL_TENSOR:
+        return None
+    return f"{kind} updates {made.facts['tensors']} small tensors one by one. Pass foreach=True."
 
 
 def _passes(profile: Profile, ops: Ids, calls: int, tensors: int) -> float:
@@ -131,7 +156,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                 "Each parameter gets a group of its own, and each group is updated apart. Merge those "
                 "whose settings are the same."
             )
-            yield Suspicion(node, message)
+            yield Suspicion(node, message, fixable=False)
 
 
 def _updating(job: Simulator, ops: Sequence[str]) -> None:

@@ -1,0 +1,30 @@
+"""Where a job's source makes a choice that no stack of the run passes through."""
+
+from __future__ import annotations
+
+import re
+
+from flopsan.analyzer.profile import Place, Profile
+
+_CONFIGURATION = re.compile(r"conf|cfg|setting|arg|opt(s|ions?)\b|param|const|default|cli\b", re.I)
+_BUILDS_MODELS = re.compile(r"model|net|build|factory", re.I)
+
+
+def mentions(profile: Profile, pattern: str) -> list[Place]:
+    """The statements in which a pattern occurs outside a comment."""
+    search = re.compile(pattern).search
+    found = (
+        profile.statement(file, number)
+        for file, source in profile.sources.items()
+        for number, line in enumerate(source.lines, 1)
+        if search(line.partition("#")[0])
+    )
+    return list(dict.fromkeys(found))
+
+
+def configurations(profile: Profile, with_models: bool = False) -> list[Place]:
+    """Files that ran only before the steps, and whose names suggest settings. Line 1 stands for the file."""
+    unread = [file for file in sorted(profile.recording.files) if file not in profile.sources]
+    patterns = (_CONFIGURATION, _BUILDS_MODELS) if with_models else (_CONFIGURATION,)
+    files = (file for pattern in patterns for file in unread if file.endswith(".py") and pattern.search(file))
+    return [Place(file, 1, 1) for file in dict.fromkeys(files)]
