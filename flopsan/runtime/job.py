@@ -35,6 +35,7 @@ class Job:
     timeout_s: float | None = None
     marker: Marker | None = None
     profiler: str = "torch"  # one of PROFILERS
+    virtual_gpu: bool = False
 
     def with_arguments(self, arguments: str) -> Job:
         return replace(self, argv=(*self.argv, *split_command(arguments)), label=f"{self.label} {arguments}")
@@ -68,6 +69,7 @@ def resolve_job(
     timeout_s: float | None = None,
     step_at: str | None = None,
     profiler: str = "torch",
+    virtual_gpu: bool = False,
 ) -> Job:
     """The job that runs `script` with `arguments`, or with no script, the command `arguments`."""
     words = [*([os.fspath(script)] if script is not None else []), *arguments]
@@ -75,6 +77,8 @@ def resolve_job(
         raise FlopsanError("Name the job: a script, as in `train.py -- ARGS`, or a command after `--`.")
     if profiler not in PROFILERS:
         raise FlopsanError(f"There is no profiler {profiler!r}: choose {' or '.join(PROFILERS)}.")
+    if virtual_gpu and profiler != "torch":
+        raise FlopsanError(f"--profiler {profiler} needs a real GPU, so it cannot go with --virtual-gpu.")
     cwd = cwd.resolve()
     interpreter = _interpreter(python, cwd)
     runs_script = script is not None or words[0].endswith(".py")
@@ -99,6 +103,7 @@ def resolve_job(
         timeout_s=timeout_s,
         marker=find_marker(step_at, root, cwd) if step_at else None,
         profiler=profiler,
+        virtual_gpu=virtual_gpu,
     )
 
 

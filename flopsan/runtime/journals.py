@@ -82,6 +82,6 @@ def _read(path: Path, journal: Journal) -> None:
             entry = json.loads(line)
             if entry["type"] == "signal":
                 journal.entries.pop("step", None)  # those were another signal's
-                for samples in journal.all("samples"):
-                    samples["step"] = NONE
+                for earlier in (*journal.all("samples"), *journal.all("virtual")):
+                    earlier["step"] = NONE
             journal.entries.setdefault(entry["type"], []).append(entry)

@@ -20,6 +20,7 @@ from typing import Any
 
 from flopsan.errors import FlopsanError, JobError
 from flopsan.runtime import processes
+from flopsan.runtime.cuda_advice import cuda_advice
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal, Journals
 from flopsan.runtime.nsys_session import INSTEAD, NsysSession
@@ -99,6 +100,7 @@ class Launch:
         plan = {
             **self._plan,
             **({"signal": ["marker", 0]} if job.marker else {}),
+            "virtual_gpu": job.virtual_gpu,
             "redirect": scratch.probe_plan(),
             "roots": [str(scratch.mirror), str(job.root)],
             "records": str(self.records),
@@ -258,8 +260,9 @@ class Launch:
         main = self.journals.main()
         steps = len(main.all("step")) if main else 0
         when = f"After {steps} step{'s' * (steps != 1)}, the job" if steps else "The job"
-        refusal = self._scratch.refusal(self._read_log())
-        return JobError(" ".join(filter(None, [f"{when} {what}.", refusal, self._log_end()])))
+        log = self._read_log()
+        advice = (self._scratch.refusal(log), cuda_advice(log, self.job.virtual_gpu))
+        return JobError(" ".join(filter(None, [f"{when} {what}.", *advice, self._log_end()])))
 
     def _read_log(self) -> str:
         with self.log.open("rb") as log:

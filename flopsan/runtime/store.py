@@ -33,7 +33,9 @@ def store_folder(root: Path) -> Path:
 
 def startup_folder(job: Job) -> Path:
     """Where this command's downloads and caches from before its first step are kept between launches."""
-    digest = hashlib.sha256(repr((job.argv, str(job.cwd))).encode(errors="replace")).hexdigest()[:16]
+    # What a job saves on the virtual GPU names CUDA, and would not load without it.
+    key = (job.argv, str(job.cwd), *["virtual GPU"] * job.virtual_gpu)
+    digest = hashlib.sha256(repr(key).encode(errors="replace")).hexdigest()[:16]
     return store_folder(job.root) / "startup" / digest
 
 

@@ -19,7 +19,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import private, seeds
+from . import private, seeds, virtual
+from .counting import Counting
 from .hooks import Call, Hooks, Scaled, is_batch
 from .imports import after_import
 from .journal import Journal
@@ -31,11 +32,13 @@ from .sampler import Ticker
 from .signals import Signal, StepFinder
 from .sketching import Sketching
 from .task import Process, Task
+from .tensors import on_gpu
 from .timing import Timing
 
 TASKS: dict[str, type[Task]] = {"profile": Profiling, "parity": Sketching, "time": Timing}
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so it is harmless to a process with no probe
 _TRAINING_CODE = re.compile(rb"\.backward\(|\.fit\(|Trainer\(")
+_NOTHING = contextlib.nullcontext()
 
 
 class Follower:
@@ -44,6 +47,11 @@ class Follower:
         self._hooks = Hooks(self)
         self._ticker = Ticker()
         self._trains: bool | None = None
+        self._gpu = None
+        if plan.get("virtual_gpu"):
+            from .virtual.device import VirtualGpu
+
+            self._gpu = VirtualGpu(self._line)
         self._reset()
 
     def _reset(self) -> None:
@@ -51,7 +59,8 @@ class Follower:
         self._finder = StepFinder((pinned[0], pinned[1]) if pinned else None, self._has_training_code)
         self._journal = Journal(self._plan["records"])
         self._models = Models()
-        self._task = TASKS[self._plan["task"]](
+        kind = Counting if self._gpu and self._plan["task"] == "profile" else TASKS[self._plan["task"]]
+        self._task = kind(
             Process(
                 self._plan,
                 self._project,
@@ -62,6 +71,7 @@ class Follower:
                 self._ticker,
                 self._finder,
                 self._stop,
+                self._gpu.tally if self._gpu else None,
             )
         )
         self._announced: Signal | None = None
@@ -70,6 +80,8 @@ class Follower:
 
     def begin(self) -> None:
         seeds.seed_torch(torch)
+        if self._gpu:
+            self._gpu.__enter__()
         self._hooks.install()
         after_import("torch._dynamo", private.hide_from_dynamo)
         if self._coverage.lines:
@@ -96,6 +108,14 @@ class Follower:
         self._reset()
         self._hooks.thread = None if stepping else threading.get_ident()
         self._finished = stepping
+
+    def _line(self) -> tuple[str | None, int | None]:
+        stack = self._project.stack()
+        return self._project.stacks[stack][1:3] if stack >= 0 else (None, None)
+
+    def _write_counts(self, step: int) -> None:
+        if self._gpu:
+            self._journal.write("virtual", step=step, **self._gpu.tally.take())
 
     def _has_training_code(self) -> bool:
         if self._trains is None:
@@ -158,6 +178,7 @@ class Follower:
                 self._announce(followed)
             step, duration_ns = self._finder.counts[followed] - 1, ended_ns - self._step_began_ns
             self._journal.write("step", step=step, duration_ns=duration_ns)
+            self._write_counts(step)
             if self._task.step_ended(step, duration_ns):
                 self._stop()
         self._ticker.skip()
@@ -180,7 +201,8 @@ class Follower:
     def _guarded(self) -> Iterator[None]:
         """The probe's faults end the launch as its own. Raised, they would look like the job's."""
         try:
-            yield
+            with virtual.uncounted() if self._gpu else _NOTHING:
+                yield
         except Exception as error:
             self._journal.write("fault", message=f"{error}", traceback=traceback.format_exc())
             self._halt()
@@ -202,6 +224,7 @@ class Follower:
     def _finish(self, ended_ns: int, stopped: bool) -> None:
         self._finished, self._hooks.thread = True, None
         self._ticker.stop()
+        self._write_counts(-1)
         self._journal.write(
             "end",
             stopped=stopped,
@@ -237,16 +260,15 @@ def _number(variable: str, default: int) -> int:
 
 
 def _machine() -> dict[str, Any]:
-    on_gpu = torch.cuda.is_initialized()
     usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return {
         "python": sys.version.split()[0],
         "torch": str(torch.__version__),
-        "cuda": torch.version.cuda,
-        "gpu": torch.cuda.get_device_name() if on_gpu else None,
+        "cuda": None if virtual.is_on else torch.version.cuda,
+        "gpu": torch.cuda.get_device_name() if on_gpu() else None,
         "threads": torch.get_num_threads(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
         "host_bytes": usage if sys.platform == "darwin" else usage * 1024,
-        "device_bytes": torch.cuda.max_memory_reserved() if on_gpu else 0,
-        "device_capacity_bytes": torch.cuda.mem_get_info()[1] if on_gpu else 0,
+        "device_bytes": torch.cuda.max_memory_reserved() if on_gpu() else 0,
+        "device_capacity_bytes": torch.cuda.mem_get_info()[1] if on_gpu() else 0,
     }

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from . import virtual
 from .hooks import Call
 from .sketch import sketch
 from .task import Process, Task
@@ -51,9 +52,10 @@ class Forcing(Task):
     def _record(
         self, kind: str, name: str, value: Any, most: int = MOST_TENSORS_A_CALL, **facts: Any
     ) -> None:
-        for position, (path, tensor) in enumerate(tensors_in(value)):
-            if position < most and (found := sketch(tensor)) is not None:
-                self._sketches[f"{kind} {name}{path}"] = {**found, **facts}
+        with virtual.aside():
+            for position, (path, tensor) in enumerate(tensors_in(value)):
+                if position < most and (found := sketch(tensor)) is not None:
+                    self._sketches[f"{kind} {name}{path}"] = {**found, **facts}
 
     def _numbered(self, name: str) -> str | None:
         count = self._calls[name] = self._calls.get(name, 0) + 1
@@ -81,7 +83,8 @@ class Forcing(Task):
                 key: _plain(group[key]) for key in GROUP_SETTINGS if key in group
             }
         self._owned.update(id(parameter) for _, parameter in parameters)
-        self._before = [(name, each, each.detach().to("cpu", copy=True)) for name, each in parameters]
+        with virtual.aside():
+            self._before = [(name, each, each.detach().to("cpu", copy=True)) for name, each in parameters]
         args, kwargs = call
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -99,6 +102,7 @@ class Forcing(Task):
             else ((args[0], forced_closure), kwargs)
         )
 
+    @virtual.aside()
     def _force(self, parameters: list[tuple[str, Any]], optimizer: Any) -> None:
         # A GradScaler leaves it to a fused optimizer to unscale the gradients, and to skip the step.
         found_inf = getattr(optimizer, "found_inf", None)
@@ -124,6 +128,7 @@ class Forcing(Task):
             )
             gradient.copy_(noise.mul_(scale * norm / max(1, gradient.numel()) ** 0.5))
 
+    @virtual.aside()
     def _after_update(self) -> None:
         for name, parameter, before in self._before:
             after = parameter.detach().cpu().to(torch.promote_types(before.dtype, torch.float32))

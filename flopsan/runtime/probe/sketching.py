@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from . import batches, horizon, private
+from . import batches, horizon, private, virtual
 from .dropout import Dropout
 from .forcing import Forcing
 from .hooks import Call, EndOfEpoch, Scaled, is_batch
 from .imports import after_import
 from .lasting import Lasting
 from .task import Process
+from .tensors import on_gpu
 
 EVAL_STEP = 1
 STATE_EVERY = 5  # frozen weights are large and rarely change
@@ -67,7 +68,7 @@ class Sketching(Forcing):
             values = [*args, *kwargs.values()]
             if len(values) > 1 and self._forced and self.process.hooks.thread is not None:
                 if name == "save":
-                    with contextlib.suppress(TypeError, ValueError):  # an array of objects
+                    with contextlib.suppress(TypeError, ValueError), virtual.aside():  # an array of objects
                         self._saved(torch.tensor(values[1]), values[0])
                 else:
                     self._saved(*values[:2])
@@ -162,7 +163,7 @@ class Sketching(Forcing):
         try:
             for each, _ in modes:
                 each.training = False
-            devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+            devices = [torch.cuda.current_device()] if on_gpu() else []
             with torch.no_grad(), torch.random.fork_rng(devices):
                 self._record("output", f"of {name} in eval mode", module(*call[0][1:], **call[1]))
         except Exception as error:
@@ -283,6 +284,5 @@ class Sketching(Forcing):
 
 def _is_narrow() -> bool:
     """Whether the job computes in a format narrower than its float32 tensors suggest."""
-    on_gpu = torch.cuda.is_initialized()
-    reduced = on_gpu and (torch.get_float32_matmul_precision() != "highest")
-    return bool(reduced or torch.is_autocast_enabled("cuda" if on_gpu else "cpu"))
+    reduced = on_gpu() and (torch.get_float32_matmul_precision() != "highest")
+    return bool(reduced or torch.is_autocast_enabled("cuda" if on_gpu() else "cpu"))

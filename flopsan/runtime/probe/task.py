@@ -13,6 +13,7 @@ from .models import Models
 from .project import Project
 from .sampler import Ticker
 from .signals import StepFinder
+from .virtual.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Process:
     ticker: Ticker
     finder: StepFinder
     stop: Callable[[], NoReturn]  # finish the task now, in the middle of a step
+    tally: Tally | None  # the virtual GPU's
 
 
 class Task:

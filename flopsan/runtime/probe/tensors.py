@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from . import virtual
+
 DEEPEST = 6
 
 
@@ -37,7 +39,12 @@ def batch_size(value: Any, axis: int = 0) -> int:
     return 0
 
 
+def on_gpu() -> bool:
+    """Whether the job has begun to use a real one."""
+    return not virtual.is_on and torch.cuda.is_initialized()
+
+
 def synchronize() -> None:
     """Wait for the GPU, if the job uses one."""
-    if torch.cuda.is_initialized():
+    if on_gpu():
         torch.cuda.synchronize()

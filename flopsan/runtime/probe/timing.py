@@ -10,6 +10,7 @@ import torch
 
 from . import schedule
 from .task import Process, Task
+from .tensors import on_gpu
 
 # A first look at a job ends at the first pair that is met: (steps, seconds).
 ENOUGH = ((400, 0.0), (60, 2.0), (20, 5.0), (8, 20.0), (3, 90.0))
@@ -21,7 +22,7 @@ class Stopwatch:
 
     def __init__(self) -> None:
         self._start = None
-        if torch.cuda.is_initialized():
+        if on_gpu():
             torch.cuda.synchronize()
             self._start = torch.cuda.Event(enable_timing=True)
             self._start.record()
