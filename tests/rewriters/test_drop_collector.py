@@ -110,3 +110,24 @@ def test_such_a_function_stays_whole_for_its_other_callers(rewrite, sites):
 def test_a_measured_function_with_no_caller_in_its_file_is_emptied(rewrite):
     proposal = rewrite("drop-collector", "import gc\n\ndef free():\n    gc.collect()\n", sites=[4])
     assert proposal.after == b"def free():\n    pass\n"
+
+
+def test_every_tenth_step_uses_the_loops_counter_and_one_condition(rewrite):
+    loop = HEAD + "for i, x in enumerate(loader, 1):\n    step(x)\n"
+    after = rewrite(
+        "drop-collector", loop + "    gc.collect()\n    torch.cuda.empty_cache()\n", option="every-10"
+    ).after
+    assert (
+        after.decode()
+        == loop + "    if i % 10 == 1:\n        gc.collect()\n        torch.cuda.empty_cache()\n"
+    )
+    assert not rewrite("drop-collector", after.decode(), [6, 7], option="every-10").changes
+
+
+@pytest.mark.parametrize("name", ["loop", "called from a loop"])
+def test_every_tenth_step_starts_with_the_first(rewrite, monkeypatch, name):
+    steps, collected = [], []
+    monkeypatch.setattr("gc.collect", lambda: collected.append(len(steps)))
+    after = rewrite("drop-collector", f"import gc\n{HOT[name]}\n", option="every-10").after
+    exec(after, {"loader": range(16), "step": steps.append, "work": lambda: steps.append(0)})
+    assert collected == [1, 11]

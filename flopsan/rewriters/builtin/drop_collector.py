@@ -2,6 +2,8 @@
 
 A full collection walks every Python object, and emptying the allocator's cache makes the next step
 ask the driver for its memory again. Neither changes a result. Reserved memory may rise.
+
+Where it rises too far, the option `every-10` keeps the calls for the first step and each tenth after it.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ import libcst as cst
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.frequency import Frequency, frequency, is_device_check, is_step_hook
+from flopsan.rewriters.repeats.turns import thinned
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import branches, statements, string
 
@@ -24,6 +27,12 @@ _ABOUT_COLLECTING = re.compile(
 
 
 def find(source: Source, measured: Collection[int]) -> Iterator[Edit | Refusal]:
+    sites = _removals(source, measured)
+    period = source.option.removeprefix("every-")
+    return thinned(source, list(sites), measured, int(period)) if period.isdigit() else sites
+
+
+def _removals(source: Source, measured: Collection[int]) -> Iterator[Edit | Refusal]:
     wrappers: dict[cst.FunctionDef, list[cst.Call]] = {}
     for call in source.all(cst.Call):
         if _is_collector(source, call):
@@ -163,4 +172,7 @@ REWRITE = Rewrite(
     subject="a call of gc.collect() or empty_cache()",
     triggers=(rb"\bgc\b|empty_cache",),
     find=find,
+    # A longer period than the gate's run would show it the same peak of memory as removal does.
+    options=lambda seen: ("remove", "every-10"),
+    trade_offs="Reserved memory may rise, and garbage in reference cycles is freed later.",
 )

@@ -49,7 +49,7 @@ def find(profile: Profile) -> Iterator[Claim]:
         yield _claim(
             profile,
             profile.slices_of(fills),
-            ("deterministic", r"deterministic"),
+            ("deterministic", r"(?<!cudnn\.)determinis(tic|m)"),
             f"Deterministic mode fills every new tensor, {how_often(profile, profile.count(fills))}. "
             "Set torch.utils.deterministic.fill_uninitialized_memory = False; the algorithms stay the same.",
         )
@@ -87,10 +87,10 @@ def _claim(profile: Profile, slices: Ids, setting: tuple[str, str], message: str
         profile.statement(file, number)
         for file, source in profile.sources.items()
         for number, line in enumerate(source.lines, 1)
-        if re.search(spelling, line.partition("#")[0])
+        if re.search(spelling, line.partition("#")[0]) and not line.lstrip().startswith(("import ", "from "))
     ]
     place = called if called in mentions or not mentions else mentions[0]
-    return Claim(slices, place, message, [called, *profile.callers(stack)])
+    return Claim(slices, place, message, [called, *profile.callers(stack)], rewrite="debug-off")
 
 
 ANOMALY = (
@@ -110,7 +110,7 @@ def check(code: Code) -> Iterator[Suspicion]:
         on_request = code.guards(node) or re.search(
             r"debug|test|determin|reproduc", code.symbol(node).lower()
         )
-        return Suspicion(node, message, "low" if on_request else "high")
+        return Suspicion(node, message, "low" if on_request else "high", fixable=not on_request)
 
     for call in code.calls_named("set_detect_anomaly", "detect_anomaly", "Trainer"):
         mode = (
@@ -158,6 +158,7 @@ RULE = Rule(
     "debug modes",
     check,
     find,
+    rewrite="debug-off",
     cues="anomaly|CUDA_|TORCH_DISTRIBUTED_DEBUG|deterministic_alg",
     invalid=[
         """

@@ -70,7 +70,7 @@ def find(profile: Profile) -> Iterator[Claim]:
             message = (
                 f"{WALKS[next(iter(walks))]} inside the loop. Do it once outside, or only when it is needed."
             )
-            yield Claim(own, place, message, profile.callers(stack))
+            yield Claim(own, place, message, profile.callers(stack), rewrite="hoist")
             continue
         python = own[(slices.op[own] == NONE) & (events.kind.pick(slices.event[own]) != "runtime")]
         python = python if believed is None else python[believed[python]]
@@ -94,6 +94,8 @@ def find(profile: Profile) -> Iterator[Claim]:
             profile.place(stack),
             f"{waiting}{inside}. {advice}, or replace it with tensor ops.",
             profile.callers(stack),
+            # It may be a table that is built in Python. The rule's own rewrite is tried next.
+            rewrite="cache-constant",
             confidence="medium",
             smallest_share=SMALLEST_SHARE,
         )
@@ -145,7 +147,10 @@ def check(code: Code) -> Iterator[Suspicion]:
         if heat.hot and not heat.in_input and copied.kind not in ("tensor", "number", "text"):
             message = f"{code.quote(call)} runs {heat.when}. Do it once outside"
             message += ", or make a shallow copy." if last_name(call) == "deepcopy" else "."
-            yield Suspicion(call, message, "low" if copied.kind == "list" or heat.doubt > 1 else "medium")
+            confidence = "low" if copied.kind == "list" or heat.doubt > 1 else "medium"
+            yield Suspicion(
+                call, message, confidence, fixable=bool(code.loops(call)) and copied.kind != "module"
+            )
     for call in code.calls_named(
         "train", "eval", "modules", "named_modules", "state_dict", "load_state_dict"
     ):
@@ -159,7 +164,12 @@ def check(code: Code) -> Iterator[Suspicion]:
         needed = {"train": r"\.eval\(", "eval": r"\.train\(", "state_dict": r"save|ema|EMA"}.get(name)
         if not (needed and code.mentions(needed, around)):
             message = f"{code.quote(call)} walks every module {heat.when}. Do it once, outside."
-            yield Suspicion(call, message, "low" if heat.doubt > 2 else "medium")
+            yield Suspicion(
+                call,
+                message,
+                "low" if heat.doubt > 2 else "medium",
+                fixable=bool(code.loops(call)) and name != "load_state_dict",
+            )
 
 
 def _in_python(job: Simulator) -> None:
@@ -174,6 +184,7 @@ RULE = Rule(
     "Python overhead",
     check,
     find,
+    rewrite="hoist",
     sure_with=["python"],
     cues="",
     invalid=[

@@ -1,6 +1,7 @@
 """Each step computes again what depends on no input and no parameter: a mask, a table, a window.
 
-In the source: such a tensor in hot code, when it depends on settings and shapes alone.
+In the source: such a tensor in hot code, when it depends on settings and shapes alone. One that a Python
+loop or an audio library builds is reported when a run shows its cost.
 
 In a run: the FX nodes that depend on neither, and the time of their ops. Outside a module, the time of the
 statement.
@@ -69,6 +70,7 @@ def find(profile: Profile) -> Iterator[Claim]:
             "Compute it once for each shape, device and dtype.",
             profile.callers(stack),
             count,
+            rewrite=None if costliest["library"] else "cache-constant",
         )
 
 
@@ -126,6 +128,80 @@ def check(code: Code) -> Iterator[Suspicion]:
             else "low",
             related=others,
         )
+    yield from _tables_in_python(code)
+
+
+DEEPEST = 6  # how many assignments back a value is followed
+PURE_PYTHON = re.compile(
+    r"(builtins|math|numpy|torch)\.(?!.*(rand|normal|uniform|next|print|open|load|nn\.))"
+)
+SIZE = re.compile(r"n_(fft|mels|heads?)|num_(heads|mel_bins)|sr|sampl\w+_rate|f_?(min|max)|d_model|\w*dim")
+TO_ARRAY = ("tensor", "as_tensor", "Tensor", "FloatTensor", "array", "asarray", "stack", "cat")
+FRESH = ("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty")
+LIBRARY_TABLE = re.compile(
+    r"librosa\.filters\.|scipy\.signal\.(get_window|firwin)|.*\.(melscale_fbanks|create_dct|mel_filter_bank)$"
+)
+
+
+def _tables_in_python(code: Code) -> Iterator[Suspicion]:
+    """Tables that FX cannot see. The source shows less about these, so only a run's cost brings them up."""
+
+    def suspicion(node: ast.AST, last: ast.AST | None = None) -> Suspicion:
+        message = (
+            f"This builds a table from settings and shapes alone, {code.heat(node).when}. Build it once."
+        )
+        return Suspicion(node, message, "low", last=last)
+
+    for loop in code.nodes(ast.For):
+        if code.heat(loop).warm and not code.loop_kind(loop) and _is_fixed(code, loop, loop):
+            stores = (each for each in code.inside(loop, ast.Subscript) if isinstance(each.ctx, ast.Store))
+            is_filled = any(last_name(made) in FRESH for each in stores for made in code.trail(each.value))
+            is_listed = code.mentions(r"\.append\(", loop) and code.mentions(
+                rf"\.({'|'.join(TO_ARRAY)})\(", code.function(loop)
+            )
+            is_outermost = not any(
+                _is_fixed(code, each, each) for each in code.loops(loop) if each is not loop
+            )
+            if (is_filled or is_listed) and is_outermost:
+                yield suspicion(loop, loop.body[-1])
+    for call in code.calls_named(*TO_ARRAY):
+        listed = call.args and code.heat(call).warm and [call.args[0], *code.origins(call.args[0])][-1]
+        if isinstance(listed, ast.ListComp) and _is_fixed(code, listed, listed):
+            is_near = code.function(listed) is code.function(call)
+            yield suspicion(listed, call if is_near else None)
+    for call in code.nodes(ast.Call) if code.mentions("librosa|scipy|_fbanks|_dct|_filter_bank") else ():
+        is_table = LIBRARY_TABLE.match(code.name(call)) and code.heat(call).warm
+        if is_table and all(_is_fixed(code, each, call) for each in (*call.args, *call.keywords)):
+            yield suspicion(call)
+
+
+def _is_fixed(code: Code, node: ast.AST, whole: ast.AST, depth: int = 0) -> bool:
+    """Whether all that it reads is a setting, or a variable that `whole` binds itself."""
+    stored = (each for each in code.inside(whole, ast.Name) if isinstance(each.ctx, ast.Store))
+    own = {each.id for each in stored}
+
+    def holds(part: ast.AST) -> bool:
+        if isinstance(part, ast.expr) and not isinstance(part, ast.Call) and code.value(part).varies < DATA:
+            return True
+        if isinstance(part, ast.Name) and part.id not in own:
+            if SIZE.fullmatch(part.id) and not code.value(part).is_tensor:
+                return True
+            origins = code.origins(part) if depth < DEEPEST else []
+            return bool(origins) and all(_is_fixed(code, each, each, depth + 1) for each in origins)
+        if isinstance(part, ast.Attribute):
+            return part.attr in ("shape", "device", "dtype", "size") or holds(part.value)
+        if isinstance(part, ast.Call):
+            is_method = (
+                isinstance(part.func, ast.Attribute) and code.value(part.func.value).kind != "reference"
+            )
+            is_pure = (
+                code.origins(part) or PURE_PYTHON.match(code.name(part)) or (is_method and holds(part.func))
+            )
+            is_size = last_name(part) in ("len", "size")
+            return is_size or (bool(is_pure) and all(map(holds, (*part.args, *part.keywords))))
+        return all(map(holds, ast.iter_child_nodes(part)))
+
+    return holds(node)
 
 
 RULE = Rule(
@@ -133,6 +209,7 @@ RULE = Rule(
     "recomputed constants",
     check,
     find,
+    rewrite="cache-constant",
     saves=1.0,
     sure_with=["fx"],
     cues="",
