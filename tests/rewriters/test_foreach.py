@@ -189,6 +189,13 @@ def test_the_batched_update_gives_the_same_tensors(rewrite, case):
     torch.testing.assert_close(outcome(proposal.after), outcome(proposal.before))
 
 
+@pytest.mark.parametrize("case", ["chain", "difference", "integer buffers", "shadow", "sgd"])
+def test_the_second_option_keeps_every_bit(rewrite, case):
+    proposal = rewrite("foreach", job(UPDATES[case][0]), option="as-written")
+    assert proposal.changes
+    torch.testing.assert_close(outcome(proposal.after), outcome(proposal.before), rtol=0, atol=0)
+
+
 def test_the_loop_collects_and_integers_keep_the_old_line(rewrite):
     after = rewrite("foreach", job(UPDATES["integer buffers"][0])).after.decode()
     assert after.removeprefix(HEAD) == dedent("""\

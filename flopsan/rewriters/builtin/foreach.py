@@ -17,7 +17,7 @@ import libcst as cst
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.loops.batches import Batch
-from flopsan.rewriters.loops.formulas import Formulas
+from flopsan.rewriters.loops.formulas import AS_WRITTEN, Formulas
 from flopsan.rewriters.loops.independence import require_independent
 from flopsan.rewriters.loops.norms import norm_in
 from flopsan.rewriters.loops.turns import OF_TENSORS, Turn, parsed, printed
@@ -42,7 +42,7 @@ def _loop(source: Source, loop: cst.For) -> Edit | None:
     if not OF_TENSORS.search(source.code(loop)) or loop.asynchronous:
         return None
     turn, (torch, imports) = Turn(source, loop), source.spell("torch", loop)
-    formulas = Formulas(turn.varies, lambda node: node, torch)
+    formulas = Formulas(turn.varies, lambda node: node, torch, source.option == AS_WRITTEN)
     found = without_idle_copies(turn, list(updates(turn, formulas)))
     found = [each for each in found if each.reduction or turn.varies(each.steps[0].target)]
     if not found:
@@ -169,6 +169,8 @@ REWRITE = Rewrite(
     find=find,
     at_findings=True,
     everywhere=False,
+    # An average that has barely moved differs by much of its move if it is rounded in another way.
+    options=lambda seen: ("fewest-calls", AS_WRITTEN),
     trade_offs="The _foreach_ ops are what torch.optim uses, but they are not documented. An intermediate "
     "result now exists for all tensors at once.",
 )

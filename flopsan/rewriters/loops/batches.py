@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Sequence
 
-from flopsan.rewriters.loops.formulas import Formulas, Step, path, with_lerp
+from flopsan.rewriters.loops.formulas import AS_WRITTEN, Formulas, Step, path, with_lerp
 from flopsan.rewriters.loops.kinds import seen_dtypes
 from flopsan.rewriters.loops.norms import norm_in
 from flopsan.rewriters.loops.turns import Turn, is_access, printed
@@ -42,7 +42,7 @@ class Batch:
             self.changed or len(run) > 1
         ):
             raise Unsafe("A tensor is replaced by a new one, and is then used again in the same turn.")
-        self._formulas = Formulas(turn.varies, self._listed, torch)
+        self._formulas = Formulas(turn.varies, self._listed, torch, turn.source.option == AS_WRITTEN)
         self.has_fallback = any(may_hold_integers(turn, update) for update in run)
         if self.has_fallback and len(run) > 1:
             raise Unsafe("Some of these tensors may be integers, which need a path of their own.")
@@ -74,7 +74,7 @@ class Batch:
         return under(f"if {next(iter(self.lists))}:", calls)
 
     def _write(self, steps: Sequence[Step]) -> None:
-        steps = with_lerp(steps) if steps and self._can_lerp() else steps
+        steps = with_lerp(steps) if steps and not self._formulas.as_written and self._can_lerp() else steps
         rebinds, value = self._run[0].rebinds, None
         for step in steps:
             for scalar in (*step.operands, *step.keywords.values()):

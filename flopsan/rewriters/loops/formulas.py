@@ -24,6 +24,7 @@ _OPERANDS = {
     "lerp": "ts",
     "copy": "t",
 }
+AS_WRITTEN = "as-written"
 _ONE = ast.Constant(1)
 
 
@@ -50,6 +51,7 @@ class Formulas:
     varies: Callable[[ast.expr], bool]  # whether it differs from turn to turn
     listed: Callable[[ast.expr], ast.expr]  # the list that collects a tensor of each turn
     torch: str
+    as_written: bool  # whether to keep each rounding of the old code, at the price of more calls
 
     def method_steps(self, call: ast.expr) -> list[Step]:
         """Of a chain such as `x.mul_(a).add_(y, alpha=b)`; empty if it is no such chain."""
@@ -80,7 +82,7 @@ class Formulas:
     def binary_steps(self, target: ast.expr, op: str | ast.operator, value: ast.expr) -> list[Step]:
         """Of `target += value` and its kin."""
         name = op if isinstance(op, str) else _BINARY.get(type(op), type(op).__name__.lower())
-        if name in ("add", "sub"):
+        if name in ("add", "sub") and not self.as_written:
             whole = ast.BinOp(target, ast.Add() if name == "add" else ast.Sub(), value)
             if steps := self.assignment_steps(target, whole):
                 return steps
@@ -98,8 +100,12 @@ class Formulas:
             return []
         steps = [] if own is _ONE else [Step("mul", target, [_simplified(own)])]
         for key, factor in factors.items():
-            alpha = {} if factor is _ONE else {"alpha": factor}
-            steps.append(Step("add", target, [tensors[key]], alpha))
+            if factor is _ONE:
+                steps.append(Step("add", target, [tensors[key]]))
+            elif self.as_written:
+                steps.append(Step("add", target, [ast.BinOp(tensors[key], ast.Mult(), factor)]))
+            else:
+                steps.append(Step("add", target, [tensors[key]], {"alpha": factor}))
         return steps
 
     def reads(self, node: ast.AST, tensor: ast.expr) -> bool:
