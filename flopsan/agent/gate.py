@@ -26,8 +26,8 @@ from flopsan.runtime.launch import Edits
 # percent.
 MEMORY_GROWTH = 1.15
 MEMORY_SLACK_BYTES = 128 << 20
-# The compiler's own modules take this much, whatever the model.
-COMPILER_BYTES = 384 << 20
+# The compiler's own modules take about this much, whatever the model.
+COMPILER_BYTES = 128 << 20
 # Start-up is timed once on each side, so less than STARTUP_GROWTH times it and this much more is noise.
 STARTUP_SLACK_NS = 1_000_000_000
 GOAL_WORDS = {"run": " for the whole run", "startup": " up to the first step"}
