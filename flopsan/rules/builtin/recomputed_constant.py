@@ -163,7 +163,7 @@ def _tables_in_python(code: Code) -> Iterator[Suspicion]:
                 _is_fixed(code, each, each) for each in code.loops(loop) if each is not loop
             )
             if (is_filled or is_listed) and is_outermost:
-                yield suspicion(loop, loop.body[-1])
+                yield suspicion(loop, max(code.inside(loop, ast.stmt), key=lambda each: each.lineno))
     for call in code.calls_named(*TO_ARRAY):
         listed = call.args and code.heat(call).warm and [call.args[0], *code.origins(call.args[0])][-1]
         if isinstance(listed, ast.ListComp) and _is_fixed(code, listed, listed):
