@@ -176,3 +176,10 @@ def test_a_model_in_an_imported_file_is_read(rewrite):
 def test_a_trainer_is_asked_for_its_fused_optimizer(rewrite):
     after = rewrite("fused-optimizer", 'TrainingArguments("out", optim="adamw_torch")\n').after
     assert after == b'TrainingArguments("out", optim="adamw_torch_fused")\n'
+
+
+def test_a_flag_that_decides_other_things_too_keeps_its_value(rewrite):
+    code = (
+        "use_fused = device == 'cuda'\nnorm = Norm(fused=use_fused)\noptim.AdamW(params, fused=use_fused)\n"
+    )
+    assert not rewrite("fused-optimizer", HEAD + code, seen=ran()).changes

@@ -46,11 +46,7 @@ def open_to_the_cpu(source: Source, switch: cst.BaseExpression) -> Nodes:
 
 
 def _widened(source: Source, test: cst.BaseExpression) -> Nodes:
-    if (
-        isinstance(test, cst.Name)
-        and "fuse" in test.value.lower()
-        and len(values := source.values(test) or []) == 1
-    ):
+    if isinstance(test, cst.Name) and _is_only_for_this(source, test) and (values := source.values(test)):
         return _widened(source, values[0])
     if isinstance(test, cst.Comparison) and len(test.comparisons) == 1:
         (other,) = test.comparisons
@@ -66,3 +62,12 @@ def _widened(source: Source, test: cst.BaseExpression) -> Nodes:
                 nodes = _widened(source, side)
                 return {test: rest} if dotted(nodes.get(side)) == "True" else nodes
     raise Unsafe(f"`{source.plain(test)}` chooses whether the optimizer is fused, and here it was not.")
+
+
+def _is_only_for_this(source: Source, flag: cst.Name) -> bool:
+    """Whether a variable decides nothing else, such as a fused kernel of the model's."""
+    bindings = source.bindings(flag.value, flag)
+    if len(bindings) != 1 or source.scope(bindings[0]) is not source.scope(flag):
+        return False
+    others = (source.statement(use) for use in source.references(bindings[0]) if use is not flag)
+    return "fuse" in flag.value.lower() and all(re.match(r"print|log", source.code(each)) for each in others)

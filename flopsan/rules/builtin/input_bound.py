@@ -46,6 +46,8 @@ from flopsan.rules.tables import (
 
 # Every job spends something on its input.
 SMALLEST_SHARE = 0.05
+# Of the wait, this much must go to making samples for workers to be worth a try.
+LEAST_SAMPLE_WORK = 0.25
 # Outside a DataLoader, input is told by the libraries that it uses or by its function's name.
 INPUT_LIBRARIES = (
     *(
@@ -98,7 +100,7 @@ def _loaders(profile: Profile) -> Iterator[Claim]:
         message = (
             f"The step waits for the DataLoader{_library(profile, own)}. {_hidden(profile, own)}{advice}"
         )
-        rewrite = _rewrite(setting) if setting else None
+        rewrite = _rewrite(profile, setting, own, inner) if setting else None
         yield Claim(
             own, profile.place(stack), message, related, rewrite=rewrite, smallest_share=SMALLEST_SHARE
         )
@@ -113,9 +115,16 @@ def _counts(profile: Profile, makers: list[Place]) -> list[Place]:
     return list({each.file: each for each in (*found[::-1], *configurations(profile))}.values())
 
 
-def _rewrite(loader: Setting) -> str:
-    restarts = loader.facts["workers"] and not loader.facts["persistent"]
-    return "persistent-workers" if restarts else "loader-workers"
+def _rewrite(profile: Profile, loader: Setting, own: Ids, in_project: Ids) -> str | None:
+    if profile.cost_ns(own) < SMALLEST_SHARE * profile.total_ns:
+        return None
+    if loader.facts["workers"]:
+        return "loader-workers" if loader.facts["persistent"] else "persistent-workers"
+    # Where torch only gathers and stacks rows, a worker's batch costs more to send than to make.
+    leaves = profile.library_calls(own, "leaf")
+    elsewhere = sum(share for name, share in leaves.items() if name.startswith((*INPUT_LIBRARIES, "numpy.")))
+    in_own_code = profile.cost_ns(in_project) / max(1.0, profile.cost_ns(own))
+    return "loader-workers" if max(elsewhere, in_own_code) > LEAST_SAMPLE_WORK else None
 
 
 def _hidden(profile: Profile, own: Ids) -> str:
@@ -139,9 +148,9 @@ def _advice(profile: Profile, loader: Setting | None) -> str:
         return "It has no workers: make a sample cheaper, or set num_workers if there are spare cores."
     if loader is None:
         return "Make a sample cheaper, or give it more workers."
-    if cores and loader.facts["workers"] >= cores:
-        return f"Its workers share {cores} cores with the job: make a sample cheaper, or try fewer workers."
     persist = "" if loader.facts["persistent"] else ", and keep them between epochs with persistent_workers"
+    if cores and loader.facts["workers"] >= cores:
+        return f"Its workers share {cores} cores with the job: make a sample cheaper, or try fewer{persist}."
     return f"With num_workers={loader.facts['workers']} it lags: make a sample cheaper, or add more{persist}."
 
 
