@@ -34,10 +34,10 @@ class TextureNet(nn.Module):
     def __init__(self, num_classes: int) -> None:
         super().__init__()
         self.features = nn.Sequential(
-            conv_bn_act(3, 48, 3),
+            conv_bn_act(3, 64, 3),
             nn.MaxPool2d(3, 2, 1),
-            conv_bn_act(48, 32, 1),
-            conv_bn_act(32, 48, 3),
+            conv_bn_act(64, 16, 1),
+            conv_bn_act(16, 48, 3),
             nn.MaxPool2d(3, 2, 1),
             MBConv(48, 48, 1),
             nn.AdaptiveAvgPool2d(1),
