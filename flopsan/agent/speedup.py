@@ -11,7 +11,7 @@ from statistics import fmean, variance
 # Steps in a row are not independent, so they are summed into at most this many blocks.
 BLOCKS = 8
 # Two live processes of one job differ by about this much, however many turns they take.
-LIVE_PROCESS_SD = 0.017
+LIVE_PROCESS_SD = 0.02
 # Processes run one after the other differ by more; a few pairs cannot show less than this.
 FRESH_PROCESS_SD = 0.05
 # Student's t at 97.5%, by degrees of freedom.

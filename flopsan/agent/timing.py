@@ -15,7 +15,7 @@ from dataclasses import astuple, dataclass, replace
 
 from flopsan.agent.bench import Bench, Usage, usage_of
 from flopsan.agent.settling import Settling
-from flopsan.agent.speedup import BLOCKS, Pair, Speedup, from_launches, from_turns
+from flopsan.agent.speedup import BLOCKS, Pair, Speedup, despite_waits, from_launches
 from flopsan.errors import JobError
 from flopsan.runtime.launch import POLL_S, Edits, Launch
 
@@ -29,6 +29,8 @@ MOST_ROUNDS = 3
 SLOW_START_NS = 10_000_000_000
 # Once the gain is surely below this, more rounds could not make it worth a patch.
 WORTH_A_PATCH = 1.03
+# Where a job waits for a core this much of the time, one pair of processes can differ by that much unedited.
+BUSY_SHARE, BUSY_BIAS = 0.1, 1.2
 
 
 @dataclass(frozen=True)
@@ -89,11 +91,11 @@ def is_clear(speedup: Speedup) -> bool:
     return speedup.low > WORTH_A_PATCH or speedup.high < WORTH_A_PATCH
 
 
-def _round_is_over(turns: list[Pair], planned: int, spiky: bool) -> bool:
+def _round_is_over(turns: list[Pair], waits: list[Pair], planned: int, spiky: bool) -> bool:
     """Turns are cheap beside launches, so a round goes on while it is unclear, and ends early when plain."""
     if len(turns) < (planned if spiky else min(planned, TURNS // 2)) or len(turns) % 2:
         return False
-    speedup = from_turns([turns])
+    speedup = despite_waits([turns], [waits])
     if len(turns) < planned:
         return speedup.low > speedup.high / speedup.low
     spent_ns = max(map(sum, zip(*turns, strict=True)))
@@ -115,9 +117,10 @@ def _lengths(bench: Bench) -> tuple[int, int]:
 
 def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str, settling: Settling) -> Timing | None:
     size, count = _lengths(bench)
-    rounds: list[list[Pair]] = []
+    rounds, waits = list[list[Pair]](), list[list[Pair]]()
     while True:
         turns: list[Pair] = []
+        waits.append([])
         steady, stalls = list[Pair](), list[Pair]()
         with contextlib.ExitStack() as stack:
             bench.progress(f"{doing}: starting both")
@@ -126,21 +129,24 @@ def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str, settling: Se
             starting = (stack.enter_context(_Player.of(bench, each)) for each in edits)
             ready = {each: each.take_turn(None) for each in (starting if is_apart else list(starting))}
             players, alive = tuple(ready), [each is not None for each in ready.values()]
-            while all(alive) and not _round_is_over(steady, count, bench.spiky):
+            while all(alive) and not _round_is_over(steady, waits[-1], count, bench.spiky):
                 bench.progress(f"{doing}: round {len(rounds) + 1}, turn {len(turns) + 1}")
                 order = players if len(turns) % 2 else players[::-1]
                 taken = {player: player.take_turn(size) for player in order}
                 alive = [each is not None for each in taken.values()]
                 if all(alive):
                     turns.append((taken[players[0]] or 1, taken[players[1]] or 1))
+                    waits[-1].append((players[0].waited_ns, players[1].waited_ns))
                     stalls = settling.stalls_ns(turns, bench.spiky)
                     steady = [(a - x, b - y) for (a, b), (x, y) in zip(turns, stalls, strict=True)]
             before, after = (_unstalled(player.finish(), stalls, side) for side, player in enumerate(players))
         if len(turns) < FEWEST_TURNS:
             return None
         rounds.append(steady)
-        speedup = from_turns(rounds)
-        if is_clear(speedup) or len(rounds) == MOST_ROUNDS:
+        speedup = despite_waits(rounds, waits)
+        is_busy = sum(map(sum, waits[0])) > BUSY_SHARE * sum(map(sum, rounds[0]))
+        may_be_luck = is_busy and len(rounds) == 1 and 1 < speedup.low < BUSY_BIAS
+        if (is_clear(speedup) and not may_be_luck) or len(rounds) == MOST_ROUNDS:
             return Timing(speedup, before, after)
 
 
@@ -203,6 +209,7 @@ class _Player:
 
     def __init__(self, launch: Launch, orders: int, reports: int) -> None:
         self._launch, self._orders, self._reports = launch, orders, reports
+        self.waited_ns = 0  # for a core, in its last turn
 
     @classmethod
     @contextlib.contextmanager
@@ -226,7 +233,8 @@ class _Player:
             if self._launch.is_over(0):
                 return None
         self._launch.pause()
-        return int(os.read(self._reports, 64))
+        elapsed_ns, self.waited_ns = map(int, os.read(self._reports, 64).split())
+        return elapsed_ns
 
     def finish(self) -> Usage:
         self._launch.resume()

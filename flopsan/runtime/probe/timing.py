@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 
@@ -17,6 +16,15 @@ ENOUGH = ((400, 0.0), (60, 2.0), (20, 5.0), (8, 20.0), (3, 90.0))
 STEPS_WITH_RANKS = 30
 
 
+def _waited_ns() -> int:
+    """How long this thread has been ready to run with no core. 0 where the system cannot say."""
+    try:
+        with open("/proc/thread-self/schedstat", "rb") as statistics:
+            return int(statistics.read().split()[1])
+    except (OSError, ValueError, IndexError):
+        return 0
+
+
 class Stopwatch:
     """On a GPU it times by events, and waits for the queue only at its two ends."""
 
@@ -26,7 +34,11 @@ class Stopwatch:
             torch.cuda.synchronize()
             self._start = torch.cuda.Event(enable_timing=True)
             self._start.record()
+        self._waited_ns = _waited_ns()
         self.began_ns = time.perf_counter_ns()
+
+    def waited_ns(self) -> int:
+        return _waited_ns() - self._waited_ns
 
     def elapsed_ns(self) -> int:
         if self._start is None:
@@ -51,17 +63,17 @@ class Timing(Task):
     def step_ended(self, step: int, duration_ns: int) -> bool:
         if self.plan.get("whole") or step < self.plan.get("first", schedule.FIRST_TIMED_STEP) - 1:
             return False
-        elapsed_ns = 0
+        elapsed_ns = waited_ns = 0
         if self._watch is None:
             self.journal.write("warm", wall_ns=time.time_ns(), step=step)
         else:
             self._done += 1
             if not self._is_over(self._watch):
                 return False
-            elapsed_ns = self._watch.elapsed_ns()
+            elapsed_ns, waited_ns = self._watch.elapsed_ns(), self._watch.waited_ns()
             self.journal.write("turn", duration_ns=elapsed_ns, steps=self._done)
         if self.plan["turns"]:
-            self._wanted = self._await_turn(elapsed_ns)
+            self._wanted = self._await_turn(elapsed_ns, waited_ns)
         else:
             self._wanted = 0 if self._watch else self.plan["steps"]
         self._watch, self._done = Stopwatch(), 0
@@ -77,9 +89,9 @@ class Timing(Task):
         spent_s = (time.perf_counter_ns() - watch.began_ns) / 1e9
         return any(self._done >= steps and spent_s >= seconds for steps, seconds in ENOUGH)
 
-    def _await_turn(self, elapsed_ns: int) -> int:
+    def _await_turn(self, elapsed_ns: int, waited_ns: int) -> int:
         """Report the turn that has ended, and wait to hear how many steps the next one has."""
         with open(os.path.join(self.plan["records"], "turn.out"), "w") as out:
-            out.write(json.dumps(elapsed_ns) + "\n")
+            out.write(f"{elapsed_ns} {waited_ns}\n")
         with open(os.path.join(self.plan["records"], "turn.in")) as orders:
             return int(orders.readline())
