@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -40,15 +42,19 @@ class Tree:
         )
 
     def project(self, seen: Seen) -> Project:
-        """The files that ran, or with no run, all of them."""
+        """The files that ran and those that import one of them, or with no run, all."""
 
         def read() -> dict[str, bytes]:
-            files = {}
-            for file in seen.files or (
-                each.relative_to(self.root).as_posix() for each in python_files(self.root)
-            ):
+            paths = (Path(each).with_suffix("") for each in seen.files)
+            names = {each.parent.name if each.name == "__init__" else each.name for each in paths}
+            modules = b"|".join(re.escape(os.fsencode(each)) for each in names)
+            imports = re.compile(rb"(?m)^\s*(from|import)\b.*\b(%s)\b" % modules)
+            files, on_disk = {}, (each.relative_to(self.root).as_posix() for each in python_files(self.root))
+            for file in dict.fromkeys((*seen.files, *on_disk)):
                 with contextlib.suppress(FlopsanError):
-                    files[file] = self.read(file)
+                    data = self.read(file)
+                    if not seen.files or file in seen.files or imports.search(data):
+                        files[file] = data
             return files
 
         return Project(read)

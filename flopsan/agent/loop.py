@@ -159,8 +159,10 @@ class Loop:
             for option in self._options(idea):
                 tried.append(candidate := self._gate([option], "first"))
                 saved = 1 - 1 / candidate.ratio if candidate.verdict.name == "faster" else 0.0
-                is_wrong = candidate.verdict.name in ("out-of-scope", "parity-failed", "unverified")
-                if is_wrong or saved >= ENOUGH_OF_THE_COST * idea.share:
+                if (
+                    candidate.verdict.name in ("out-of-scope", "unverified")
+                    or saved >= ENOUGH_OF_THE_COST * idea.share
+                ):
                     break
         finally:  # the budget may end between two options
             won = self._keep_the_best(tried)
