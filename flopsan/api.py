@@ -64,6 +64,8 @@ def analyze(
     ignore: Sequence[str] = (),
     packs: Sequence[_Path] = (),
     trust_packs: bool = False,
+    max_syncs: float | None = None,
+    max_bytes: str | int | None = None,
     cwd: _Path = ".",
     progress: _Progress = _silent,
     **options: Any,
@@ -72,8 +74,11 @@ def analyze(
 
     `script` is a trace, a folder of traces or a list of them, for which `source` may name the checkout. Or
     it is run with `args`; with no script, `args` is the command. A job's options are `python`, `step_at`,
-    `timeout`, `allow_write`, `unguarded` and `profiler`.
+    `timeout`, `allow_write`, `unguarded`, `profiler` and `virtual_gpu`.
     """
+    from flopsan.agent.allowance import allowance_of
+
+    allowance = allowance_of(max_syncs, max_bytes, options.get("virtual_gpu", False))
     named = [] if script is None else [script] if isinstance(script, (str, os.PathLike)) else list(script)
     if named and all(names_trace(Path(cwd) / each) for each in named):
         from flopsan.agent.trace_analysis import analyze_traces
@@ -100,7 +105,8 @@ def analyze(
 
     job = _job(named[0] if named else None, args, steps, skip, cwd=cwd, **options)
     # Running the job is trusting the project.
-    return analyze_job(job, steps, skip, _judge(job.root, select, ignore, packs, True, cwd), progress)[0]
+    analysis, _ = analyze_job(job, steps, skip, _judge(job.root, select, ignore, packs, True, cwd), progress)
+    return replace(analysis, over_budget=allowance.exceeded_by(analysis.summary))
 
 
 def check(
@@ -361,6 +367,7 @@ def _job(
     allow_write: Sequence[_Path] = (),
     unguarded: bool | Callable[[str], bool] = False,
     profiler: str | None = None,
+    virtual_gpu: bool = False,
     consent: bool = True,
 ) -> Job:
     from flopsan.runtime.consent import require_consent
@@ -380,6 +387,7 @@ def _job(
         timeout_s=timeout,
         step_at=step_at,
         profiler=profiler or "torch",
+        virtual_gpu=virtual_gpu,
     )
     if consent:
         require_consent(job.root, unguarded)

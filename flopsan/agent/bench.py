@@ -23,6 +23,7 @@ from flopsan.runtime.recording import Recording
 # Two copies fit when together they take no more than this share of the memory.
 ROOM_FOR_TWO = 0.8
 CUDA_CONTEXT_BYTES = 1 << 30
+UNTIMED_STEP_NS = 200_000_000  # only to size the launches of a job on the virtual GPU
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ def _host_capacity_bytes() -> int:
 
 
 def bench_of(job: Job, run: Path, recording: Recording, summary: Summary, progress: Progress) -> Bench:
-    timed = recording.steps.step[recording.steps.role == "timed"]
+    timed = recording.steps.step[recording.steps.role == ("profiled" if job.virtual_gpu else "timed")]
     return Bench(
         job=job,
         run=run,
@@ -115,7 +116,7 @@ def bench_of(job: Job, run: Path, recording: Recording, summary: Summary, progre
         signal=recording.signal,
         first_step=int(timed.min()),
         last_step=int(timed.max()),
-        step_ns=summary.step_ns or summary.wall_ns,
+        step_ns=summary.step_ns or summary.wall_ns or UNTIMED_STEP_NS,
         period_steps=summary.period_steps or 1,
         spiky=summary.slow_steps > 0,
         ranks=recording.ranks,

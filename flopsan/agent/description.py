@@ -7,12 +7,15 @@ import shlex
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from flopsan import units
 from flopsan.agent.gate import Verdict
+from flopsan.agent.ideas import Idea
 from flopsan.agent.loop import Candidate
 from flopsan.agent.patches import Part
+from flopsan.agent.reproduction import Command
 from flopsan.rules.finding import Finding
 
 MEANINGS = {
@@ -31,10 +34,7 @@ COMPARED = (
 class Context:
     explain: str
     provenance: Mapping[str, Any]
-    job: str
-    folder: str  # where the job runs, within the project
-    flags: Sequence[str]  # for `flopsan verify`
-    variants: Sequence[str]
+    command: Command
     tests: Sequence[str]
     candidates: Sequence[Candidate]
 
@@ -43,7 +43,7 @@ def title(part: Part) -> str:
     return "; ".join(dict.fromkeys(idea.rewrite.summary.rstrip(".") for idea in part.ideas))
 
 
-def describe_part(part: Part, patch: str, context: Context) -> str:
+def describe_part(part: Part, patch: Path, context: Context) -> str:
     sections = [f"# {_text(title(part))}"]
     for candidate, idea in part.members:
         sections += ["## Cause", *dict.fromkeys(_text(each.message) for each in idea.findings)]
@@ -60,20 +60,14 @@ def describe_part(part: Part, patch: str, context: Context) -> str:
     return "\n\n".join([*sections, *_reproduction(patch, level, context)]) + "\n"
 
 
-def describe_all(parts: Sequence[Part], final: Verdict, patch: str, context: Context) -> str:
-    assert final.speedup
+def describe_all(parts: Sequence[Part], final: Verdict, patch: Path, context: Context) -> str:
     last = max((candidate for part in parts for candidate, _ in part.members), key=lambda each: each.number)
     ideas = [(candidate, idea) for part in parts for candidate, idea in part.members]
-    rows = [
-        f"| {_text(idea.rewrite.summary)} | {idea.level} | {units.duration(idea.predicted_ns)} "
-        f"| {units.duration(saved_ns(candidate.verdict) or 0)}"
-        f"{', with the others' * (len(candidate.ideas) > 1)} |"
-        for candidate, idea in ideas
-    ]
     findings = [(each, idea.basis.steps) for _, idea in ideas for each in idea.findings]
+    gain = f"{final.speedup.ratio:.2f} times as fast" if final.speedup else "copy and wait less"
     sections = [
-        f"# Make {_code(context.job)} {final.speedup.ratio:.2f} times as fast",
-        "\n".join(["| Change | Level | Predicted, at most | Saved of a step |", "|---|---|---|---|", *rows]),
+        f"# Make {_code(context.command.job.label)} {gain}",
+        "\n".join(_overview(ideas, is_timed=bool(final.speedup))),
         "## Cause",
         "\n".join(f"- {_place(each.file, each.line)}: {_text(each.message)}" for each, _ in findings),
         "## Evidence",
@@ -93,6 +87,14 @@ def describe_all(parts: Sequence[Part], final: Verdict, patch: str, context: Con
     return "\n\n".join(sections) + "\n"
 
 
+def _overview(ideas: Sequence[tuple[Candidate, Idea]], is_timed: bool) -> Iterator[str]:
+    yield from ("| Change | Level | Predicted, at most | Saved of a step |", "|---|---|---|---|") * is_timed
+    for candidate, idea in ideas:
+        summary, shared = _text(idea.rewrite.summary), ", with the others" * (len(candidate.ideas) > 1)
+        predicted, saved = map(units.duration, (idea.predicted_ns, saved_ns(candidate.verdict) or 0))
+        yield f"| {summary} | {idea.level} | {predicted} | {saved}{shared} |" if is_timed else f"- {summary}"
+
+
 def commit_message(description: str) -> str:
     """git takes a line that starts with # for a comment when the message is edited."""
     heading, _, body = description.partition("\n")
@@ -109,12 +111,13 @@ def saved_ns(verdict: Verdict) -> int | None:
 
 
 def _evidence(finding: Finding, steps: int, context: Context) -> str:
-    cost = units.duration((finding.cost_ns or 0) / max(1, steps))
-    line = (
-        f"{_place(finding.file, finding.line)} (`{finding.rule}`) cost up to {cost}"
-        f"{' a step' * bool(steps)}, "
-        f"{units.percent(finding.share or 0)} of the time{f', over {steps} timed steps' * bool(steps)}."
-    )
+    line = f"{_place(finding.file, finding.line)} (`{finding.rule}`) "
+    if finding.cost_ns is None:
+        line += "was found on the virtual GPU, which counts copies and syncs."
+    else:
+        cost = f"{units.duration(finding.cost_ns / max(1, steps))}{' a step' * bool(steps)}"
+        over = f", over {steps} timed steps" * bool(steps)
+        line += f"cost up to {cost}, {units.percent(finding.share or 0)} of the time{over}."
     if context.explain == "brief" or not finding.source:
         return line
     return f"{line}\n\n{_fenced(textwrap.dedent(finding.source), 'python')}"
@@ -133,10 +136,8 @@ def _measurements(
     verdict: Verdict, level: str, basis: str, context: Context, checked: Verdict | None = None
 ) -> Iterator[str]:
     parity, timing = (checked or verdict).parity, verdict.timing
-    assert timing
-    speedup, sides = timing.speedup, (timing.before, timing.after)
     sentences = [f"The results match the original's, within the limits of the level `{level}`."]
-    sentences += [f"So do those with {_code(each)}." for each in context.variants]
+    sentences += [f"So do those with {_code(each)}." for each in context.command.variants]
     sentences += [COMPARED] * (context.explain == "full")
     sentences += map(_text, parity.notes if parity else ())
     if parity and parity.not_reached:
@@ -144,6 +145,12 @@ def _measurements(
     if context.tests:
         sentences.append(f"It breaks none of {', '.join(map(_code, context.tests))}.")
     yield from ("## Parity", " ".join(sentences))
+    if not timing:
+        counts = verdict.counts.changes() if verdict.counts else ""
+        yield from ("## Timing", f"**Not timed.** The virtual GPU counted {counts}. {basis}")
+        yield from ("## Memory", "Not measured. The command below times it and measures its memory on a GPU.")
+        return
+    speedup, sides = timing.speedup, (timing.before, timing.after)
     steps = " to ".join(units.duration(each.duration_ns / each.steps) for each in sides)
     sentences = [
         f"A step went from {steps}. The speedup is **{speedup.ratio:.2f}x** "
@@ -162,7 +169,7 @@ def _measurements(
     yield from ("## Memory", f"{memory}.")
 
 
-def _reproduction(patch: str, level: str, context: Context) -> Iterator[str]:
+def _reproduction(patch: Path, level: str, context: Context) -> Iterator[str]:
     provenance = context.provenance
     hardware, versions = provenance.get("hardware", {}), provenance.get("versions", {})
     machine = (
@@ -175,15 +182,14 @@ def _reproduction(patch: str, level: str, context: Context) -> Iterator[str]:
         if commit
         else ""
     )
-    variants = (word for each in context.variants for word in ("--variant", each))
-    command = shlex.join(["flopsan", "verify", "--patch", patch, "--level", level, *context.flags, *variants])
-    there = f"cd {shlex.quote(context.folder)}\n" * (context.folder != ".")
+    command = context.command
+    there = f"cd {shlex.quote(command.folder)}\n" * (command.folder != ".")
     yield "## To reproduce"
     yield _text(
         f"Measured on {machine}, with torch {versions.get('torch')} "
         f"and flopsan {versions.get('flopsan')}{where}."
     )
-    yield _fenced(f"{there}{command} -- {context.job}", "")
+    yield _fenced(f"{there}{command.verify(patch, level)}", "")
 
 
 def _place(file: str | None, line: int | None) -> str:

@@ -51,6 +51,8 @@ def latest_pace(job: Job) -> Pace | None:
 
 def measured(benches: Sequence[Bench], contract: Contract) -> str:
     launches, total_ns = _needs(benches, contract)
+    if benches[0].job.virtual_gpu:
+        return f"A verdict takes about {launches} more launches{_tests(contract)}"
     return f"A verdict takes about {launches} more launches and {_minutes(total_ns)}{_tests(contract)}"
 
 
@@ -77,7 +79,7 @@ def beforehand(job: Job, variants: int, contract: Contract, steps: int | None, s
 def _needs(benches: Sequence[Bench], contract: Contract) -> tuple[int, int]:
     launches = total_ns = 0
     for number, bench in enumerate(benches):
-        timed, timing_ns = timing.forecast(bench)
+        timed, timing_ns = (2, 0) if bench.job.virtual_gpu else timing.forecast(bench)
         compared = 2 + (contract.repeatable and number == 0)
         started = len(BLOCK) if contract.goal != "step" and bench.signal else 0
         steps = FORCED_STEPS + FREE_STEPS if bench.signal else 1

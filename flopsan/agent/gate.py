@@ -10,6 +10,7 @@ from flopsan import units
 from flopsan.agent import forecast
 from flopsan.agent.bench import Bench
 from flopsan.agent.contract import Contract
+from flopsan.agent.counting import Comparison, Tally, new_fault, tally
 from flopsan.agent.goals import STARTUP_GROWTH, with_goal
 from flopsan.agent.originals import Originals
 from flopsan.agent.project_tests import ProjectTests
@@ -30,6 +31,8 @@ MEMORY_SLACK_BYTES = 128 << 20
 COMPILER_BYTES = 128 << 20
 # Start-up is timed once on each side, so less than STARTUP_GROWTH times it and this much more is noise.
 STARTUP_SLACK_NS = 1_000_000_000
+NEEDS_GPU = "only a GPU can check it"
+NOT_TIMED = "not-timed"
 GOAL_WORDS = {"run": " for the whole run", "startup": " up to the first step"}
 NO_LENGTH_NOTE = "The loops do not tell how long the whole run is, so a step was judged. Set `job-steps`."
 
@@ -40,6 +43,13 @@ class Verdict:
     reason: str
     parity: Parity | None = None
     timing: Timing | None = None
+    counts: Comparison | None = None  # on the virtual GPU, in place of a timing
+
+    @property
+    def is_better(self) -> bool:
+        return self.name == "faster" or (
+            self.name == NOT_TIMED and bool(self.counts and self.counts.is_fewer)
+        )
 
     @property
     def speedup(self) -> Speedup | None:
@@ -76,6 +86,7 @@ class Verdict:
                 for side, each in sides.items()
             },
             "break_even_steps": timing and timing.break_even_steps,
+            "counts": self.counts and self.counts.to_json(),
         }
 
 
@@ -111,6 +122,7 @@ class Gate:
         self._benches, self._contract = [bench, *others], contract or Contract()
         self._checks = [ParityCheck(each, files, kept, self._contract.tolerances) for each in self._benches]
         self._tests = ProjectTests(bench, self._contract.tests)
+        self._tallies: dict[tuple[object, ...], Tally] = {}
         self.last_parity: Parity | None = None  # of the latest `check`, if it passed
 
     def forecast(self) -> str:
@@ -153,6 +165,8 @@ class Gate:
     ) -> Verdict:
         """For edits that have passed parity. The job must be faster, and no variant of it slower."""
         verdicts, parity, edits = [], parity or Parity(True), (_edits(before), _edits(after))
+        if self._benches[0].job.virtual_gpu:
+            return self._count(edits, name, parity)
         goal, job_steps = self._contract.goal, self._contract.job_steps or parity.planned_steps
         if (
             goal == "run"
@@ -169,6 +183,19 @@ class Gate:
             outcome, reason = ("over-budget", excess) if excess else _outcome(timing, job_steps)
             verdicts.append(Verdict(outcome, self._under(number) + reason, parity, timing))
             if outcome not in (("faster", "no-change") if number else ("faster",)):
+                return verdicts[-1]
+        return verdicts[0]
+
+    def _count(self, edits: tuple[Edits, Edits], name: str, parity: Parity) -> Verdict:
+        verdicts = []
+        for number, bench in enumerate(self._benches):
+            keys = [(number, *sorted(each.items())) for each in edits]
+            for key, own in zip(keys, edits, strict=True):
+                if key not in self._tallies:  # counts, unlike times, are the same at each launch
+                    self._tallies[key] = tally(bench, own, f"Counting {name}")
+            verdict = _counted(self._tallies[keys[0]], self._tallies[keys[1]], bench, parity)
+            verdicts.append(replace(verdict, reason=self._under(number) + verdict.reason))
+            if verdict.name != NOT_TIMED:
                 return verdicts[-1]
         return verdicts[0]
 
@@ -189,6 +216,19 @@ class Gate:
             if most is None and before and after > MEMORY_GROWTH * before + MEMORY_SLACK_BYTES + compiler:
                 return f"peak {place} memory rose from {units.size(before)} to {units.size(after)}"
         return None
+
+
+def _counted(before: Tally, after: Tally, bench: Bench, parity: Parity) -> Verdict:
+    counts = Comparison(
+        before.counts, after.counts, (bench.last_step - bench.first_step + 1) * bool(bench.signal)
+    )
+    if fault := new_fault(before, after):
+        return Verdict("parity-failed", str(fault), _with(parity, str(fault), ()), counts=counts)
+    if left_out := [each for each in after.notes if each not in before.notes]:
+        reason = f"{NEEDS_GPU}. {left_out[0]}"
+        return Verdict("unverified", reason, replace(parity, ok=False, unverified=reason), counts=counts)
+    name, parity = "slower" if counts.is_more else NOT_TIMED, _with(parity, None, after.notes)
+    return Verdict(name, f"the same results; counted, not timed: {counts.changes()}", parity, counts=counts)
 
 
 def _outcome(timing: Timing, job_steps: int | None) -> tuple[str, str]:

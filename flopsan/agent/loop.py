@@ -12,7 +12,7 @@ from typing import Protocol
 
 from flopsan.agent.candidates import Rewrites, Tree, rewrites_for
 from flopsan.agent.contract import Contract
-from flopsan.agent.gate import Verdict
+from flopsan.agent.gate import NEEDS_GPU, NOT_TIMED, Verdict
 from flopsan.agent.ideas import Diagnosed, Idea, idea_of, stacked, widest
 from flopsan.agent.timing import WORTH_A_PATCH
 from flopsan.rewriters.engine import LEVELS
@@ -75,6 +75,7 @@ class Loop:
     rewrites: Rewrites
     contract: Contract
     original: Diagnosed
+    is_timed: bool = True  # on the virtual GPU findings have an order and no share, and counts have no noise
     candidates: list[Candidate] = field(default_factory=list)
     final: Verdict | None = None
     untried: list[Idea] = field(default_factory=list)  # for want of time
@@ -96,11 +97,14 @@ class Loop:
                 self._move_to(self.latest.on(self.tree))
                 if diagnosed := self.trials.diagnose(self.tree):
                     self._move_to(diagnosed)
-            self._drop_the_idle()
+            if self.is_timed:
+                self._drop_the_idle()
         except OutOfTime:
             self.out_of_time = True
             self.untried = [
-                each for each in self._ideas if not self._history(each) and each.share > LEAST_SHARE
+                each
+                for each in self._ideas
+                if not self._history(each) and (each.share > LEAST_SHARE or not self.is_timed)
             ]
         self._confirm()
         self.trials.note(self.candidates, is_final=True)
@@ -149,7 +153,8 @@ class Loop:
         return f"the contract's `files` leaves out {outside[0]}" if outside else None
 
     def _try_new(self) -> bool:
-        new = (each for each in self._ideas if each.share >= PROVABLE_SHARE and not self._history(each))
+        least = PROVABLE_SHARE * self.is_timed
+        new = (each for each in self._ideas if each.share >= least and not self._history(each))
         return any(map(self._try, new))
 
     def _try(self, idea: Idea) -> bool:
@@ -158,11 +163,10 @@ class Loop:
         try:
             for option in self._options(idea):
                 tried.append(candidate := self._gate([option], "first"))
-                saved = 1 - 1 / candidate.ratio if candidate.verdict.name == "faster" else 0.0
-                if (
-                    candidate.verdict.name in ("out-of-scope", "unverified")
-                    or saved >= ENOUGH_OF_THE_COST * idea.share
-                ):
+                is_enough = (
+                    candidate.verdict.is_better and 1 - 1 / candidate.ratio >= ENOUGH_OF_THE_COST * idea.share
+                )
+                if candidate.verdict.name in ("out-of-scope", "unverified", NOT_TIMED) or is_enough:
                     break
         finally:  # the budget may end between two options
             won = self._keep_the_best(tried)
@@ -183,7 +187,7 @@ class Loop:
 
     def _keep_the_best(self, tried: Sequence[Candidate]) -> bool:
         """A later option must be clearly better than an earlier one."""
-        faster = [each for each in tried if each.verdict.name == "faster"]
+        faster = [each for each in tried if each.verdict.is_better]
         if not faster:
             return False
         best = faster[0]
@@ -249,6 +253,8 @@ class Loop:
             raise OutOfTime
         if reason := self._forbidden(ideas[0]):
             return self._record(ideas, Verdict("out-of-scope", reason), attempt)
+        if not self.is_timed and ideas[0].level == "precision":
+            return self._record(ideas, Verdict("unverified", NEEDS_GPU), attempt)
         name = "+".join(each.rewrite.name for each in ideas)
         verdict = self.trials.judge(self.tree, ideas[-1].tree, name, self._level(ideas))
         wider = ideas[0].rewrite.otherwise if len(ideas) == 1 else None
@@ -303,7 +309,7 @@ class Loop:
         """The figures that chose the candidates are the lucky ones, so the one reported is a new one."""
         while self.kept:
             verdict = self.trials.confirm(self.tree, self._level([]))
-            if verdict.name == "faster":
+            if verdict.is_better:
                 self.final = verdict
                 return
             # Memory and start-up may add up to too much, though no single change added much.

@@ -10,11 +10,12 @@ from typing import Any
 from flopsan.agent.analysis import Analysis
 from flopsan.agent.candidates import Tree
 from flopsan.agent.description import Context, describe_all, describe_part, saved_ns
-from flopsan.agent.gate import Verdict
+from flopsan.agent.gate import NEEDS_GPU, NOT_TIMED, Verdict
 from flopsan.agent.ideas import Idea, widest
 from flopsan.agent.loop import Candidate, Loop
 from flopsan.agent.observations import digest
 from flopsan.agent.patches import Part, diff_of, parts_of
+from flopsan.agent.reproduction import Command
 from flopsan.agent.speedup import Speedup
 from flopsan.rules.finding import Finding
 from flopsan.runtime.schema import SCHEMA_VERSION
@@ -31,6 +32,16 @@ class Patch:
 
 
 @dataclass(frozen=True)
+class NotTimed:
+    """A change that was made on the virtual GPU, and the command that times it on a real one."""
+
+    rewrite: str
+    patch: str
+    command: str
+    kept: bool
+
+
+@dataclass(frozen=True)
 class Optimization:
     analysis: Analysis
     candidates: tuple[dict[str, Any], ...]  # as the ledger has them
@@ -41,6 +52,7 @@ class Optimization:
     untried: tuple[str, ...]  # the rewrites that the budget had no room for
     warnings: tuple[str, ...]
     explain: str = "normal"
+    not_timed: tuple[NotTimed, ...] = ()
     resumed: bool = False
     applied: bool = False
     branch: str | None = None
@@ -55,11 +67,14 @@ class Optimization:
         def relative(path: Path | None) -> str | None:
             return path.relative_to(self.analysis.root).as_posix() if path else None
 
-        final = self.final.to_json() if self.final else UNCHANGED
+        final = self.final.to_json() if self.final else {} if self.not_timed else UNCHANGED
         return {
             "schema_version": SCHEMA_VERSION,
             "run": self.analysis.folder.name,
-            **{key: final.get(key) for key in ("speedup", "interval", "before", "after", "break_even_steps")},
+            **{
+                key: final.get(key)
+                for key in ("speedup", "interval", "before", "after", "break_even_steps", "counts")
+            },
             "patch": relative(self.patch),
             "description": relative(self.patch and self.patch.with_suffix(".md")),
             "patches": [
@@ -76,6 +91,7 @@ class Optimization:
             "branch": self.branch,
             "resumed": self.resumed,
             "candidates": list(self.candidates),
+            "not_timed": [asdict(each) for each in self.not_timed],
             "untried": list(self.untried),
             "remaining": [asdict(each) for each in self.remaining],
             "warnings": list(self.warnings),
@@ -120,8 +136,8 @@ class Entries:
             "on_top_of": list(candidate.on_top_of),
             "findings": [finding.id for each in ideas for finding in each.findings],
             "sites": [site for each in ideas for site in self._sites(each)],
-            "predicted_ns": sum(each.predicted_ns for each in ideas),
-            "predicted_share": sum(each.share for each in ideas),
+            "predicted_ns": sum(each.predicted_ns for each in ideas) or None,
+            "predicted_share": sum(each.share for each in ideas) or None,
             "patch": path.relative_to(original.root).as_posix(),
             "patch_sha256": digest(diff),
         }
@@ -135,20 +151,17 @@ class Entries:
                 "rule": each.rule,
                 "file": each.file,
                 "line": each.line,
-                "predicted_ns": (each.cost_ns or 0) // steps,
+                "predicted_ns": each.cost_ns and each.cost_ns // steps,
             }
             for each in idea.basis.on(self._original).seen.findings
         ]
 
 
-def write_patches(run: Path, loop: Loop, context: Context, cwd: Path) -> tuple[Path, tuple[Patch, ...]]:
+def write_patches(run: Path, loop: Loop, context: Context) -> tuple[Path, tuple[Patch, ...]]:
     """Returns the patch with everything, and one for each independent change."""
     assert loop.final
     original, whole = loop.original.tree, run / "all.patch"
     parts, patches = parts_of(loop.kept, original, loop.tree), []
-
-    def named(path: Path) -> str:
-        return Path(*[".."] * len(cwd.parts), path.relative_to(original.root)).as_posix()
 
     (run / "patches").mkdir(exist_ok=True)
     for number, part in enumerate(parts, 1):
@@ -157,10 +170,10 @@ def write_patches(run: Path, loop: Loop, context: Context, cwd: Path) -> tuple[P
         patch.path.write_bytes(
             diff_of(original, part.tree, [each.tree for each in parts if each is not part])
         )
-        _write_text(patch.description, describe_part(part, named(patch.path), context))
+        _write_text(patch.description, describe_part(part, patch.path, context))
         patches.append(patch)
     whole.write_bytes(diff_of(original, loop.tree))
-    _write_text(whole.with_suffix(".md"), describe_all(parts, loop.final, named(whole), context))
+    _write_text(whole.with_suffix(".md"), describe_all(parts, loop.final, whole, context))
     return whole, tuple(patches)
 
 
@@ -175,3 +188,24 @@ def remaining(loop: Loop, applied: bool) -> tuple[Finding, ...]:
     return tuple(
         replace(each, rewrite=None) for each in findings if not each.rewrite and each.id not in tried
     )
+
+
+def not_timed(
+    loop: Loop, entries: Sequence[dict[str, Any]], whole: Path | None, command: Command
+) -> tuple[NotTimed, ...]:
+    """What was kept on its counts, as one, and then each change of which counts can say nothing."""
+    if loop.is_timed:
+        return ()
+    root, offers = command.job.root, []
+    if whole:
+        names, level = "+".join(each.name for each in loop.kept), loop.kept[-1].checked_as
+        offers.append(NotTimed(names, whole.relative_to(root).as_posix(), command.verify(whole, level), True))
+    for each, entry in zip(loop.candidates, entries, strict=True):
+        needs_gpu = each.verdict.name == NOT_TIMED or each.verdict.reason.startswith(NEEDS_GPU)
+        if needs_gpu and not each.kept:
+            offers.append(
+                NotTimed(
+                    each.name, entry["patch"], command.verify(root / entry["patch"], each.checked_as), False
+                )
+            )
+    return tuple(offers)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import shutil
 import time
 from collections.abc import Iterator
@@ -23,8 +22,9 @@ from flopsan.agent.judging import Judge
 from flopsan.agent.ledger import Ledger, held, unfinished
 from flopsan.agent.loop import Loop
 from flopsan.agent.observations import digest, read_seen
-from flopsan.agent.optimization import Entries, Optimization, remaining, write_patches
+from flopsan.agent.optimization import Entries, Optimization, not_timed, remaining, write_patches
 from flopsan.agent.patches import commit_trees
+from flopsan.agent.reproduction import Command
 from flopsan.agent.trials import EditedMeanwhile, JobTrials, differences, read_diagnosed
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.patch import apply_proposals, finish_applying
@@ -62,7 +62,7 @@ class Request:
     def identity(self) -> str:
         """A larger budget, or another depth of explanation, is still the same run."""
         contract = replace(self.contract, time_budget_s=None, explain="")
-        job = (self.job.argv, self.job.cwd, self.job.marker, self.job.allow_write)
+        job = (self.job.argv, self.job.cwd, self.job.marker, self.job.allow_write, self.job.virtual_gpu)
         own = (flopsan.__version__, job, contract, self.judge.identity(), self.steps, self.skip)
         return digest(ascii(own).encode())[:24]
 
@@ -149,30 +149,15 @@ def _loop(request: Request, run: Path, ledger: Ledger, variants: list[Job]) -> L
         ledger,
         budget_s,
     )
-    return Loop(trials, judge.catalogue.rewrites, contract, diagnosed)
+    return Loop(trials, judge.catalogue.rewrites, contract, diagnosed, is_timed=not job.virtual_gpu)
 
 
 def _result(request: Request, analysis: Analysis, loop: Loop, ledger: Ledger) -> Optimization:
     job, contract, run = request.job, request.contract, analysis.folder
-    cwd = job.cwd.relative_to(job.root) if job.cwd.is_relative_to(job.root) else Path()
-    flags = [
-        *(["--steps", str(request.steps)] if request.steps else []),
-        *(["--skip", str(request.skip)] if request.skip else []),
-    ]
-    if job.marker:
-        flags += ["--step-at", f"{os.path.relpath(job.root / job.marker.file, job.cwd)}:{job.marker.line}"]
     provenance = store.read_document(run, "run")
-    context = Context(
-        contract.explain,
-        provenance,
-        job.label,
-        cwd.as_posix(),
-        flags,
-        contract.variants,
-        contract.tests,
-        loop.candidates,
-    )
-    patch, patches = write_patches(run, loop, context, cwd) if loop.final else (None, ())
+    command = Command(job, request.steps, request.skip, contract.variants)
+    context = Context(contract.explain, provenance, command, contract.tests, loop.candidates)
+    patch, patches = write_patches(run, loop, context) if loop.final else (None, ())
     untried = tuple(dict.fromkeys(each.rewrite.name for each in loop.untried))
     warnings = [*analysis.warnings, *ledger.warnings]
     if loop.out_of_time:
@@ -188,6 +173,7 @@ def _result(request: Request, analysis: Analysis, loop: Loop, ledger: Ledger) ->
         untried,
         tuple(warnings),
         contract.explain,
+        not_timed(loop, ledger.candidates, patch, command),
     )
 
 

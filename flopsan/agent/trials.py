@@ -79,7 +79,9 @@ class JobTrials:
         sides = (differences(self.original, before), differences(self.original, after))
         verdict = self._ask("judge", level, (before, after), lambda: self.gate.judge(*sides, name, level))
         assert verdict
-        self.ledger.verdicts[self._key(f"check {level}", after)] = None if verdict.timing else verdict
+        self.ledger.verdicts[self._key(f"check {level}", after)] = (
+            None if verdict.parity and verdict.parity.ok else verdict
+        )
         return verdict
 
     def check(self, tree: Tree, name: str, level: str) -> Verdict | None:

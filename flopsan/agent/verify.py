@@ -14,6 +14,7 @@ from flopsan.agent.bench import survey
 from flopsan.agent.contract import Contract, contract_of
 from flopsan.agent.gate import Gate, Verdict, out_of_scope
 from flopsan.agent.originals import Originals
+from flopsan.agent.reproduction import Command
 from flopsan.agent.settings import SETTINGS_FILES, Settings, settings_in
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.engine import Proposal
@@ -29,6 +30,8 @@ class Edit:
     proposals: tuple[Proposal, ...]
     contract: Contract  # the original's
     edits_contract: str | None
+    patch: Path | None = None
+    revision: str | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Verification:
     verdict: Verdict
     launches: int = 0
     folder: Path | None = None
+    command: str | None = None  # after a run on the virtual GPU, the one that times the edit on a real one
 
     def to_json(self) -> dict[str, Any]:
         """What `--format json` prints."""
@@ -50,6 +54,7 @@ class Verification:
             "level": self.level,
             **self.verdict.to_json(),
             "launches": self.launches,
+            "command": self.command,
         }
 
 
@@ -79,7 +84,14 @@ def find_edit(root: Path, revision: str | None, patch: Path | None) -> Edit:
         for name in SETTINGS_FILES
         if name in after and not _keeps(root, {**before, name: after[name]}, settings)
     ]
-    return Edit(base, tuple(proposals), contract_of(settings), changed[0] if changed else None)
+    return Edit(
+        base,
+        tuple(proposals),
+        contract_of(settings),
+        changed[0] if changed else None,
+        patch and patch.absolute(),
+        revision,
+    )
 
 
 def _keeps(root: Path, files: revisions.Files, settings: Settings) -> bool:
@@ -126,8 +138,13 @@ def verify_edit(
         verdict = gate.judge([], edit.proposals, "the edit", level)
     finally:
         shutil.rmtree(run / BATCHES, ignore_errors=True)
-    result = Verification(job.label, files, level, verdict, len(bench.launches), run)
+    command = (
+        Command(job, steps, skip, variants).verify(edit.patch, level, edit.revision)
+        if job.virtual_gpu
+        else None
+    )
+    result = Verification(job.label, files, level, verdict, len(bench.launches), run, command)
     # For the next forecast, which a verdict with no timing would leave with nothing.
-    original = {"step_ns": bench.step_ns, "startup_ns": bench.startup_ns}
+    original = None if job.virtual_gpu else {"step_ns": bench.step_ns, "startup_ns": bench.startup_ns}
     store.write_document(run, "verification", {**result.to_json(), "original": original})
     return result

@@ -58,6 +58,10 @@ def main() -> None:
 @click.option(
     "--profiler", type=click.Choice(["torch", "nsys"]), help="What records the job.  [default: torch]"
 )
+@click.option(
+    "--max-syncs", type=float, metavar="N", help="With --virtual-gpu: exit with 1 above N syncs a step."
+)
+@click.option("--max-bytes", metavar="SIZE", help="The same for the bytes that a step copies, as in 10MB.")
 @click.option("--source", metavar="DIR", help="For a trace: the checkout of the code that it recorded.")
 @rule_options
 @output_options("text", "json")
@@ -84,6 +88,7 @@ def analyze(output_format: str, output: Path | None, **job: Any) -> None:
         from flopsan.report.terminal import analysis_report
 
         emit(analysis_report(analysis), output)
+    sys.exit(int(bool(analysis.over_budget)))
 
 
 @main.command(cls=JobCommand)

@@ -79,7 +79,7 @@ def _show(
     with progress_display() as progress:
         folder = api._run(run, ".", progress)
     answer = ask(folder, sql, TEXT_ROWS if limit is None and output_format == "text" else limit or None)
-    answer = answer if answer.rows else replace(answer, note=if_empty)
+    answer = answer if answer.rows else replace(answer, note=answer.note or if_empty)
     if output_format == "text":
         emit(answer_text(answer, for_people=if_empty is not None), output)
     else:

@@ -34,7 +34,9 @@ def _candidate_lines(number: int, entry: Entry, explain: str) -> Iterator[Render
     more = f" and {len(sites) - SHOWN_SITES} more" * (len(sites) > SHOWN_SITES)
     yield line(
         f"{number:<3}",
-        ("kept    ", "bold green") if entry["kept"] else ("dropped ", "bold yellow"),
+        ("kept    ", "bold green")
+        if entry["kept"]
+        else ("offered " if entry["verdict"] == "not-timed" else "dropped ", "bold yellow"),
         (entry["rewrite"], "bold"),
         f" ({entry['option']})" if entry.get("option") else "",
         (f"   {', '.join(sites[:SHOWN_SITES])}{more}".rstrip(), "cyan"),
@@ -46,7 +48,7 @@ def _candidate_lines(number: int, entry: Entry, explain: str) -> Iterator[Render
         yield line(
             f"Predicted up to {units.duration(entry['predicted_ns'])} a step; measured {measured}.", indent=11
         )
-    if explain == "full" or not entry["kept"]:
+    if explain == "full" or not entry["kept"] or entry.get("counts"):
         yield line(entry["reason"], indent=11)
     if explain == "full":
         below = ", ".join(map(str, entry.get("on_top_of", ())))
@@ -98,17 +100,25 @@ def _optimization_lines(result: Optimization) -> Iterator[RenderableType]:
         yield line(finding.message, indent=11)
     if result.candidates or result.remaining:
         yield line()
-    if result.patch:
+    if result.patch and result.final and result.final.counts:
+        yield line(("Counted, not timed: ", "bold green"), f"{result.final.counts.changes()}.")
+    elif result.patch:
         yield line((f"{_gain(document)} as fast", "bold green"), ", measured afresh against the original.")
         yield line(_measurements(document))
-        yield from _next_steps(result, result.patch)
-    else:
+    elif not result.not_timed:
         reason = (
-            "no candidate passed the gate"
-            if result.candidates
-            else "no finding has a rewrite that is worth trying"
+            "no candidate passed the gate" if result.candidates else "no finding has a rewrite worth trying"
         )
         yield line(f"Nothing to change: {reason}.")
+    if result.patch:
+        yield from _next_steps(result, result.patch)
+    for each in result.not_timed:
+        what = (
+            "To time it"
+            if each.kept
+            else f"Only a GPU can time {each.rewrite}, so it stands apart. To time it"
+        )
+        yield line(f"{what}, on a GPU{' and before the change' * result.applied}: ", (each.command, "bold"))
     yield from warning_lines(result.warnings)
 
 
@@ -138,7 +148,9 @@ def _log_lines(log: Mapping[str, Any]) -> Iterator[RenderableType]:
     for number, entry in enumerate(log["candidates"], 1):
         yield from _candidate_lines(number, entry, "full")
     yield line() if log["candidates"] else line("This run has no candidates.")
-    if log["patch"]:
+    if log["patch"] and not log["speedup"]:
+        yield line(f"Counted, not timed: {log['patch']}")
+    elif log["patch"]:
         yield line(
             (f"{_gain(log)} as fast", "bold green"), f" in all: {log['patch']}", " (applied)" * log["applied"]
         )

@@ -55,6 +55,8 @@ def _lines(result: Verification) -> Iterator[RenderableType]:
         if timing.before.device_bytes:
             memory += f", device {' to '.join(units.size(each.device_bytes) for each in sides)}"
         yield line(f"Memory:    {memory}", indent=2)
+    if result.command and verdict.name in ("not-timed", "unverified"):
+        yield line("To time it, on a GPU: ", (result.command, "bold"))
     if parity:
         yield from map(line, parity.notes)
         if parity.not_reached and not parity.first_difference:

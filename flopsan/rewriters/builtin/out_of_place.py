@@ -31,7 +31,7 @@ _REASON = "In place, autograd clones the activation's input."
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     files = Files(source, lines)
-    measured = any(each.evidence == "measured" for each in source.seen.findings)
+    measured = any(each.evidence != "static" for each in source.seen.findings)
     for site in (*_calls(source, measured), *_settings(source)):
         if measured and isinstance(site, Edit):
             yield replace(site, other_lines=lines)

@@ -34,7 +34,7 @@ def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     measured = [
         each.line or 0
         for each in source.seen.findings
-        if (each.file, each.evidence, each.rewrite) == (source.file, "measured", REWRITE.name)
+        if (each.file, each.rewrite) == (source.file, REWRITE.name) and each.evidence != "static"
     ]
     calling = (source.statement(call) for call in source.all(cst.Call))
     library = {each for each in calling if not _is_block(each) and covers(source, each, measured)} - own

@@ -1,0 +1,39 @@
+"""The command that gates a patch again, on whatever machine it is run."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flopsan.runtime.job import Job
+
+
+@dataclass(frozen=True)
+class Command:
+    job: Job
+    steps: int | None = None
+    skip: int = 0
+    variants: Sequence[str] = ()
+
+    @property
+    def folder(self) -> str:
+        """Where it is run, from the project's top."""
+        return os.path.relpath(self.job.cwd, self.job.root)
+
+    def verify(self, patch: Path | None, level: str, base: str | None = None) -> str:
+        """It never has --virtual-gpu, so it is also how a change that was only counted is timed."""
+        job, marker = self.job, self.job.marker
+        options = {
+            "--patch": patch and os.path.relpath(patch, job.cwd),
+            "--base": base,
+            "--level": level,
+            "--steps": self.steps,
+            "--skip": self.skip,
+            "--step-at": marker and f"{os.path.relpath(job.root / marker.file, job.cwd)}:{marker.line}",
+        }
+        pairs = [*options.items(), *(("--variant", each) for each in self.variants)]
+        words = [word for flag, value in pairs if value for word in (flag, str(value))]
+        return f"flopsan verify {shlex.join(words)} -- {job.label}"
