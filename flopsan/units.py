@@ -24,3 +24,9 @@ def flops(per_second: float) -> str:
 
 def percent(share: float) -> str:
     return f"{share:.1%}" if share < 0.0095 else f"{share:.0%}"
+
+
+def counted(count: float, noun: str) -> str:
+    """As `1 sync`, `0.05 syncs` or `1,200 syncs`."""
+    number = f"{count:,.0f}" if count >= 100 else f"{count:.3g}"
+    return f"{number} {noun}{'' if number == '1' else 'es' if noun.endswith('ch') else 's'}"

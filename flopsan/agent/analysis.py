@@ -27,6 +27,7 @@ class Analysis:
     unexplained: tuple[Unexplained, ...]
     warnings: tuple[str, ...]
     suspicions: tuple[Judged, ...]
+    over_budget: tuple[str, ...] = ()  # how it exceeds --max-syncs or --max-bytes
 
     def to_json(self) -> dict[str, Any]:
         """What `--format json` prints."""
@@ -35,6 +36,7 @@ class Analysis:
             "run": self.folder.name,
             "job": self.job,
             **asdict(self.summary),
+            **({"wall_ns": None, "over_budget": list(self.over_budget)} if self.summary.virtual_gpu else {}),
             "findings": [asdict(each) for each in self.findings],
             "not_a_problem": [asdict(each) for each in self.cleared],
             "unexplained": [asdict(each) for each in self.unexplained],
@@ -50,7 +52,7 @@ def read_analysis(run: Path, root: Path) -> Analysis:
             run,
             root,
             document["job"],
-            msgspec.convert(document, Summary),
+            msgspec.convert({**document, "wall_ns": document["wall_ns"] or 0}, Summary),
             msgspec.convert(document["findings"], tuple[Finding, ...]),
             msgspec.convert(document["not_a_problem"], tuple[Cleared, ...]),
             msgspec.convert(document["unexplained"], tuple[Unexplained, ...]),

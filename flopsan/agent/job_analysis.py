@@ -19,6 +19,7 @@ from flopsan.analyzer.summary import summarize
 from flopsan.errors import FlopsanError
 from flopsan.runtime import store
 from flopsan.runtime.capture import capture
+from flopsan.runtime.counts import Counts
 from flopsan.runtime.job import Job
 from flopsan.runtime.launch import Edits, Progress
 from flopsan.runtime.parquet import TableWriter
@@ -62,6 +63,14 @@ def analyze_edited(
         shutil.rmtree(bulky, ignore_errors=True)
 
 
+def _virtual_warnings(recording: Recording) -> list[str]:
+    if (counted := recording.counted) is None:
+        return []
+    unused = "The job put nothing on the GPU. If it has an option for its device, pass that after `--`."
+    faults = (f"A fault at {each}" if each.file else str(each) for each in counted.faults)
+    return [*faults, *counted.notes, *[unused] * (counted.total() == Counts())]
+
+
 def _diagnose(
     job: Job, folder: Path, recording: Recording, sources: Path, judge: Judge
 ) -> tuple[Analysis, Profile]:
@@ -80,7 +89,7 @@ def _diagnose(
         findings=findings,
         cleared=diagnosis.cleared,
         unexplained=diagnosis.unexplained,
-        warnings=(*profile.warnings, *diagnosis.warnings),
+        warnings=(*_virtual_warnings(recording), *profile.warnings, *diagnosis.warnings),
         suspicions=diagnosis.judged,
     )
     write_seen(folder, replace(seen, findings=(*findings, *diagnosis.minor)))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from flopsan.agent.packs import Catalogue
 from flopsan.agent.settings import Choice, torch_version
+from flopsan.analyzer.groups import positions
 from flopsan.analyzer.profile import Profile
 from flopsan.rules.engine import Diagnosis, diagnose
 from flopsan.rules.finding import Finding
@@ -43,13 +44,16 @@ class Judge:
 
         recording, root, hot_lines = profile.recording, self.choice.root, defaultdict[str, set[int]](set)
         if recording.signal is not None:
-            for stack in set(profile.slices.stack.tolist()):
+            ran = profile.slices.stack.tolist()
+            if profile.modelled:  # only a line that uses the GPU has a slice
+                ran += positions(recording.stacks.hits > 0).tolist()
+            for stack in set(ran):
                 for place in filter(None, map(profile.place, profile.chain(stack))):
                     hot_lines[place.file].update(range(place.line, place.end_line + 1))
         version = recording.machine.get("torch") or self.choice.at(root).settings.torch_version
         files = sorted(each for each in {*profile.sources, *recording.files} if each.endswith(".py"))
         project = Project(sources, self.catalogue, torch_version(version, root), hot_lines=hot_lines)
-        results = project.check(files, parallel=profile.live)
+        results = project.check(files, parallel=profile.live or profile.modelled)
         # What only a GPU would suffer from is no concern of a job that never asks for one.
         wants_gpu = profile.on_gpu or any(
             ACCELERATOR.search("\n".join(each.lines)) for each in profile.sources.values()

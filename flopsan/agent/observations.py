@@ -35,7 +35,9 @@ def observe(profile: Profile, root: Path) -> Seen:
         cores=machine.get("cores"),
         threads=machine.get("threads"),
         ranks=recording.ranks,
-        shapes_vary=len({shapes for (shapes,) in profile.timed.rows("shapes") if shapes}) > 1,
+        shapes_vary=None
+        if profile.modelled
+        else len({shapes for (shapes,) in profile.timed.rows("shapes") if shapes}) > 1,
         modules=recording.modules,
         ops=_ops(profile, places),
     )
@@ -65,6 +67,8 @@ def _digests(root: Path, files: list[str]) -> Iterator[tuple[str, str]]:
 def _ops(profile: Profile, places: list[tuple[str, int]]) -> ByLine[list[Op]]:
     events, ops = profile.events, ByLine[list[Op]]()
     own = profile.ops[(events.stack[profile.ops] != NONE) & (events.forward_op[profile.ops] == NONE)]
+    if profile.modelled:  # its backward ops are not tied to forward ones
+        own = own[events.phase[own] != "backward"]
     for stack, name, shapes, dtypes in dict.fromkeys(
         events.take(own).rows("stack", "name", "shapes", "dtypes")
     ):

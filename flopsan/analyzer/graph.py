@@ -39,6 +39,8 @@ def build_graph(profile: Profile) -> nx.DiGraph:
         if node["file"] is None and anchor:  # no project frame was above it, as in a library's thread
             node.update(file=anchor.file, line=anchor.line)
         node.update({key: round(float(node[key])) for key in ("time_ns", "count", "flops")})
+        if profile.modelled:
+            node["time_ns"] = graph.graph["wall_ns"] = None
     return graph
 
 
@@ -142,7 +144,7 @@ def _add_modules(
     named = [
         Module(name, name.rpartition(".")[2].rpartition("_")[0], None, None, None) for name in sorted(firsts)
     ]
-    for module in profile.recording.modules if profile.live else named:
+    for module in profile.recording.modules if profile.live or profile.modelled else named:
         key, parent = f"module:{module.name}", f"module:{module.name.rpartition('.')[0]}"
         stack = called_at.get(module.name, NONE)
         defined = Place(module.file, module.line, module.line) if module.file and module.line else None

@@ -8,6 +8,7 @@ from flopsan.analyzer.costs import price
 from flopsan.analyzer.join import number_steps, place_events
 from flopsan.analyzer.links import link
 from flopsan.analyzer.marks import probe_marks
+from flopsan.analyzer.modelled import modelled_profile
 from flopsan.analyzer.phases import COMPILE_RANGES
 from flopsan.analyzer.profile import Profile
 from flopsan.analyzer.slices import cut_slices
@@ -18,6 +19,8 @@ from flopsan.runtime.recording import Recording
 
 def job_profile(recording: Recording, root: Path, label: str) -> Profile:
     """The recording's events are joined in place."""
+    if recording.counted:
+        return modelled_profile(recording, root, label)
     events, steps = recording.events, recording.steps
     sources, warnings = read_sources(root, recording.stacks.file.tolist())
     forest = link(events)

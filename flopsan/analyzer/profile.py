@@ -56,6 +56,11 @@ class Profile:
         """Whether costs come from steps that were timed with no profiler."""
         return bool((self.recording.steps.role == "timed").any())
 
+    @property
+    def modelled(self) -> bool:
+        """Whether it ran on the virtual GPU. Then events have no times, and slices the cost model's."""
+        return self.recording.counted is not None
+
     @cached_property
     def timed(self) -> Steps:
         """The steps that costs are measured over."""
@@ -64,7 +69,7 @@ class Profile:
 
     @cached_property
     def total_ns(self) -> int:
-        return int(self.timed.duration_ns.sum())
+        return int((self.slices.cost_ns if self.modelled else self.timed.duration_ns).sum())
 
     @cached_property
     def samples(self) -> Samples:
@@ -73,7 +78,7 @@ class Profile:
 
     @cached_property
     def on_gpu(self) -> bool:
-        return bool(self.events.kind.isin(DEVICE_KINDS).any())
+        return self.modelled or bool(self.events.kind.isin(DEVICE_KINDS).any())
 
     @cached_property
     def _evidence(self) -> dict[str, bool]:
@@ -84,6 +89,7 @@ class Profile:
             "python": self.live or bool((events.kind == "function").any()),
             "source": bool(self.sources),
             "fx": self.live,
+            "times": not self.modelled,
             "collectives": bool((events.category == "collective").any()),
             "convolutions": bool((events.category == "convolution").any()),
             "compiled": any(re.match(COMPILED_REGION, name) for name in events.name.values),

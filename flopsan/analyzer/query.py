@@ -37,6 +37,7 @@ FINDINGS = pa.schema(
     ]
 )
 TABLE_NAMES = (*TABLES, "findings")
+UNTIMED = "A run on the virtual GPU has no times. `flopsan view transfers` has its counts."
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,9 @@ def ask(run: Path, sql: str, most_rows: int | None = None) -> Answer:
     columns = tuple(
         f"{name}_{names[:at].count(name)}" if name in names[:at] else name for at, name in enumerate(names)
     )
-    return Answer(run.name, columns, rows[:most_rows], most_rows is not None and len(rows) > most_rows)
+    is_untimed = not rows and store.read_document(run, "analysis").get("virtual_gpu")
+    left_out = most_rows is not None and len(rows) > most_rows
+    return Answer(run.name, columns, rows[:most_rows], left_out, UNTIMED if is_untimed else None)
 
 
 def frame(run: Path, sql: str) -> Any:

@@ -11,7 +11,7 @@ from flopsan.analyzer.source import Source
 from flopsan.analyzer.summary import Summary
 from flopsan.runtime.readers.trace import Gpu
 from flopsan.runtime.recording import Recording
-from flopsan.runtime.schema import Devices
+from flopsan.runtime.schema import Devices, Slices
 from flopsan.runtime.table import NONE, Table
 
 RECORDED = ("events", "steps", "stacks", "samples", "memory")
@@ -23,7 +23,8 @@ def tables_of(profile: Profile, summary: Summary) -> dict[str, Table]:
         gpu = recording.gpus.get(each.device, Gpu("", NONE))
         rows.append((each.device, gpu.name, gpu.capacity_bytes, each.span_ns, each.busy_ns, each.idle_ns))
     recorded = {name: getattr(recording, name) for name in RECORDED}
-    return {**recorded, "slices": profile.slices, "devices": Devices.from_rows(rows)}
+    slices = Slices.of() if profile.modelled else profile.slices  # the cost model's figures are no times
+    return {**recorded, "slices": slices, "devices": Devices.from_rows(rows)}
 
 
 def profile_of(

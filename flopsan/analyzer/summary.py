@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from statistics import fmean
 from typing import Any
 
@@ -15,6 +15,7 @@ from flopsan.analyzer.gpus import peak_flops
 from flopsan.analyzer.groups import positions, split
 from flopsan.analyzer.intervals import union_ns
 from flopsan.analyzer.profile import Profile
+from flopsan.runtime.counts import Counted, Counts, Fault
 from flopsan.runtime.probe import schedule
 from flopsan.runtime.schema import DEVICE_KINDS
 from flopsan.runtime.table import NONE
@@ -39,6 +40,13 @@ class Phase:
 
 
 @dataclass(frozen=True)
+class Virtual:
+    first_step: int
+    counts: Counts  # over all of the summary's steps
+    faults: tuple[Fault, ...]  # at any time in the launch
+
+
+@dataclass(frozen=True)
 class Summary:
     steps: int  # 0 for a job that is analyzed whole
     step_ns: int | None
@@ -60,9 +68,26 @@ class Summary:
     ranks: tuple[int, ...]
     devices: tuple[Device, ...]
     phases: tuple[Phase, ...]
+    virtual_gpu: Virtual | None = None  # if given, nothing was timed
+
+
+def _untimed(profile: Profile, counted: Counted) -> Summary:
+    signal, numbers = profile.recording.signal, profile.timed.step.tolist()
+    known: dict[str, Any] = {
+        **dict.fromkeys(("steps", "profiled_steps"), len(numbers) if signal else 0),
+        **dict.fromkeys(("slow_steps", "wall_ns"), 0),
+        **dict.fromkeys(("devices", "phases"), ()),
+        "step_signal": signal[0] if signal else None,
+        "ranks": (profile.recording.rank,),
+        "virtual_gpu": Virtual(numbers[0], counted.total(numbers if signal else None), counted.faults),
+    }
+    unknown: dict[str, Any] = dict.fromkeys(each.name for each in fields(Summary))
+    return Summary(**{**unknown, **known})
 
 
 def summarize(profile: Profile) -> Summary:
+    if profile.recording.counted:
+        return _untimed(profile, profile.recording.counted)
     recording, events, slices, timed = profile.recording, profile.events, profile.slices, profile.timed
     total_ns = max(1, profile.total_ns)
     stepped = recording.signal is not None

@@ -62,8 +62,8 @@ _STEPS = """
             sum(duration_ns * (state IN ('copy', 'memset'))::INT)::BIGINT AS copy_ns
         FROM slices WHERE state != 'host' AND duration_ns > 0 GROUP BY ALL
     )
-    SELECT p.rank, p.step, role, duration_ns, busy_ns, idle_ns, busy_ns / (busy_ns + idle_ns) AS busy_share,
-        kernel_ns, communication_ns, copy_ns
+    SELECT p.rank, p.step, role, nullif(duration_ns, -1) AS duration_ns, busy_ns, idle_ns,
+        busy_ns / (busy_ns + idle_ns) AS busy_share, kernel_ns, communication_ns, copy_ns
     FROM steps p LEFT JOIN spent s ON s.rank = p.rank AND s.step = p.step AND role = 'profiled'
     ORDER BY role != 'profiled', p.step, p.rank
 """
@@ -139,6 +139,18 @@ _MEMORY = f"""
     ORDER BY m.device = -1, m.rank, m.device, time_ns
 """
 
+_TRANSFERS = """
+    SELECT rank, nullif(file, '') AS file, nullif(line, -1) AS line,
+        count(*) FILTER (category = 'upload') AS uploads,
+        coalesce(sum(size_bytes) FILTER (category = 'upload' AND size_bytes > 0), 0)::BIGINT AS upload_bytes,
+        count(*) FILTER (category = 'download') AS downloads,
+        coalesce(sum(size_bytes) FILTER (category = 'download' AND size_bytes > 0), 0)::BIGINT
+            AS download_bytes,
+        count(*) FILTER (category = 'sync') AS syncs, count(*) FILTER (category = 'launch') AS launches
+    FROM events WHERE step != -1 AND category IN ('upload', 'download', 'sync', 'launch') GROUP BY ALL
+    ORDER BY upload_bytes + download_bytes DESC, syncs DESC, launches DESC, rank, file, line
+"""
+
 _WITH_PARENTS = """(
     SELECT * REPLACE (unnest([array_to_string(string_split(module, '.')[:depth], '.')
         FOR depth IN generate_series(1, len(string_split(module, '.')))]) AS module) FROM parts
@@ -177,6 +189,7 @@ VIEWS = {
         _time_by("file, line", "e.file, e.line", "s.file, s.line"),
         f"The run has no lines. {_NO_STACKS}",
     ),
+    "transfers": View("copies, syncs and launches by line", _TRANSFERS, _NO_GPU),
     "communication": View("collectives, hidden and exposed", _COMMUNICATION, "The run has no collectives."),
     "memory": View(
         "memory over time, with headroom",

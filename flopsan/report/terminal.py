@@ -12,6 +12,7 @@ from flopsan.analyzer.summary import Summary
 from flopsan.report.lines import finding_body, line, warning_lines
 from flopsan.rules.engine import Unexplained
 from flopsan.rules.finding import Finding
+from flopsan.runtime.counts import Counts
 
 SHOWN_DEVICES = 8
 SHOWN_STATIC = 3
@@ -37,7 +38,10 @@ def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
     yield line((analysis.job, "bold"), "   ", "   ".join(figures(summary)))
     phases = [each for each in summary.phases if each.share >= SMALLEST_SHOWN_SHARE]
     shares = (f"{PHASE_NAMES.get(each.name, each.name)} {units.percent(each.share)}" for each in phases)
-    yield line("Where the time went: ", ", ".join(shares), ".")
+    if summary.virtual_gpu:
+        yield from _count_lines(summary.virtual_gpu.counts, summary.steps)
+    else:
+        yield line("Where the time went: ", ", ".join(shares), ".")
     yield from _device_lines(summary)
     if summary.slow_steps and summary.median_step_ns:
         every = f", one in every {summary.period_steps}" if summary.period_steps else ""
@@ -45,7 +49,7 @@ def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
         yield line(
             f"{summary.slow_steps} of {summary.steps} steps were slow{every}; the median step took {median}."
         )
-    unmeasured = [each for each in analysis.findings if each.cost_ns is None][SHOWN_STATIC:]
+    unmeasured = [each for each in analysis.findings if each.evidence == "static"][SHOWN_STATIC:]
     for number, finding in enumerate(analysis.findings[: len(analysis.findings) - len(unmeasured)], 1):
         yield line()
         yield from _finding_lines(number, finding, analysis)
@@ -81,6 +85,22 @@ def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
             f"{more}.",
         )
     yield from warning_lines(analysis.warnings)
+    yield from (line(("Over budget: ", "bold red"), each) for each in analysis.over_budget)
+
+
+def _count_lines(counts: Counts, steps: int) -> Iterator[RenderableType]:
+    def copies(count: int, noun: str, size_bytes: int) -> str:
+        size = f" ({units.size(size_bytes / max(1, steps))})" * bool(count)
+        return f"{units.counted(count / max(1, steps), noun)}{size}"
+
+    parts = (
+        copies(counts.uploads, "upload", counts.upload_bytes),
+        copies(counts.downloads, "download", counts.download_bytes),
+        units.counted(counts.syncs / max(1, steps), "sync"),
+        units.counted(counts.launches / max(1, steps), "launch"),
+    )
+    yield line("A step makes " if steps else "The job makes ", ", ".join(parts), ".")
+    yield line(("Nothing was timed. The counts are from this run, and their order from a cost model.", "dim"))
 
 
 def _device_lines(summary: Summary) -> Iterator[RenderableType]:
@@ -108,7 +128,10 @@ def _unexplained_line(rest: Unexplained) -> RenderableType:
 def figures(summary: Summary) -> Iterator[str]:
     if len(summary.ranks) > 1:
         yield f"{len(summary.ranks)} ranks"
-    if summary.step_ns is None:
+    if summary.virtual_gpu:
+        yield units.counted(summary.steps, "step") if summary.steps else "no steps"
+        yield "on the virtual GPU"
+    elif summary.step_ns is None:
         yield f"no steps, {units.duration(summary.wall_ns)} in all"
     else:
         yield f"{summary.steps} step{'s' * (summary.steps != 1)}"
@@ -125,6 +148,12 @@ def figures(summary: Summary) -> Iterator[str]:
         yield f"start-up {units.duration(summary.startup_ns)}"
 
 
+def _amount(finding: Finding, steps: int) -> str:
+    size_bytes, count = ((each or 0) / max(1, steps) for each in (finding.size_bytes, finding.count))
+    amount = units.size(size_bytes) if size_bytes else "once" if count == 1 else units.counted(count, "time")
+    return f"{amount}{' a step' * bool(steps)}" if size_bytes or count else "not timed"
+
+
 def _finding_lines(number: int, finding: Finding, analysis: Analysis) -> Iterator[RenderableType]:
     steps, cost_ns = analysis.summary.steps, finding.cost_ns or 0
     cost = f"{units.duration(cost_ns / steps)} a step" if steps else units.duration(cost_ns)
@@ -132,6 +161,8 @@ def _finding_lines(number: int, finding: Finding, analysis: Analysis) -> Iterato
         (f"{number:<2} {finding.rule}", "bold"),
         f"   up to {cost} ({units.percent(finding.share)})   "
         if finding.share
+        else f"   {_amount(finding, steps)}   "
+        if finding.evidence == "modelled"
         else "   not measured here   ",
         (finding.evidence, "dim"),
         "" if finding.ranks == analysis.summary.ranks else f"   on rank {', '.join(map(str, finding.ranks))}",

@@ -20,7 +20,7 @@ from flopsan.rules.rule import CONFIDENCES, Claim, Rule
 
 def failure(rule: Rule, error: BaseException, where: str = "") -> str:
     """A warning that names a rule which raised, and its own line."""
-    sides = (rule.check, rule.find, rule.across and rule.across.note)
+    sides = (rule.check, rule.find, rule.modelled, rule.across and rule.across.note)
     files = {getattr(getattr(side, "__code__", None), "co_filename", "") for side in sides}
     frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename in files]
     at = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
@@ -31,6 +31,12 @@ class Claims:
     def __init__(self, profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding]) -> None:
         self._profile, self._suspects = profile, suspects
         self._rules = {rule.name: rule for rule in rules if profile.on_gpu or not rule.needs_gpu}
+        if profile.modelled:
+            self._rules = {
+                rule.name: replace(rule, find=rule.modelled, across=None, saves=rule.saved_share)
+                for rule in rules
+                if rule.modelled or rule.explains
+            }
         self._found: dict[str, list[Claim]] = {}
         self._failed: set[str] = set()
         self.warnings: list[str] = []
@@ -38,6 +44,7 @@ class Claims:
     def of(self, rule: Rule) -> list[Claim]:
         if rule.name not in self._rules:
             return []
+        rule = self._rules[rule.name]
         found = self._run_side(rule)
         return [*found, *self._priced(rule, found)]
 
@@ -86,19 +93,22 @@ class Claims:
             if suspect.rule != rule.name or any(_at(suspect, claim) for claim in found):
                 continue
             place = Place(suspect.file or "", suspect.line or 0, suspect.end_line or 0)
-            shares = np.zeros(len(profile.slices))
+            shares, explained = np.zeros(len(profile.slices)), []
             if not rule.explains:
                 shares[profile.slices_at(place, with_calls=True)] = 1
             for name in self._rules.keys() & rule.explains:
                 for claim in self._run_side(self._rules[name]):
                     if _at(suspect, claim):
                         shares[claim.slices] = np.maximum(shares[claim.slices], claim.shares)
+                        explained += [claim] * profile.modelled  # its counts are all that it has to show
             own = positions(shares > 0)
             yield Claim(
                 own,
                 place,
                 suspect.message,
                 [Place(each.file, each.line, each.line) for each in suspect.related],
+                max((each.count or 0 for each in explained), default=None),
+                max((each.size_bytes or 0 for each in explained), default=None) or None,
                 shares=shares[own] * rule.saved_share,
                 rewrite=suspect.rewrite,
                 confidence="medium" if suspect.confidence == "low" else suspect.confidence,

@@ -11,6 +11,7 @@ import numpy as np
 
 from flopsan import units
 from flopsan.analyzer.groups import positions, totals
+from flopsan.analyzer.modelled import LEAST_NS
 from flopsan.analyzer.phases import BACKWARD_NODE, NOT_THE_JOBS
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.analyzer.slices import LOST
@@ -89,7 +90,7 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
             unclaimed[claim.slices] -= granted
             cost_ns = float(granted.sum())
             seen_ns, excuse = seen_ns + cost_ns, excuse or claim.excuse
-            if cost_ns > 0 and cost_ns >= claim.smallest_share * total_ns:
+            if cost_ns > 0 and cost_ns >= _least_ns(profile, claim):
                 unreported[claim.slices] -= granted
                 own.append(_finding(profile, rule, claim, granted, twins))
             elif claim.rewrite and cost_ns >= MINOR_SHARE * total_ns:
@@ -106,7 +107,7 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
                 judged.append(Judged(suspect.id, rule.name, suspect.file, suspect.line, verdict))
                 findings += [replace(suspect, ranks=(profile.recording.rank,))] * (verdict == "unmeasured")
     notes = claims.notes()
-    return Diagnosis(
+    diagnosis = Diagnosis(
         ranked(findings),
         tuple(cleared),
         _unexplained(profile, unreported),
@@ -115,6 +116,31 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
         notes,
         ranked(minor),
     )
+    return _as_modelled(diagnosis) if profile.modelled else diagnosis
+
+
+def _least_ns(profile: Profile, claim: Claim) -> float:
+    """The virtual GPU knows no step's time to take a share of, so there every claim has one threshold."""
+    if profile.modelled and 0 < claim.smallest_share < 1:
+        return LEAST_NS * len(profile.timed)
+    return claim.smallest_share * max(1, profile.total_ns)
+
+
+def _as_modelled(diagnosis: Diagnosis) -> Diagnosis:
+    """The cost model has put the findings in order, and nothing else of it is shown."""
+    findings = tuple(
+        each if each.cost_ns is None else replace(each, evidence="modelled", cost_ns=None, share=None)
+        for each in diagnosis.findings
+    )
+    modelled = [each for each in findings if each.evidence == "modelled"]
+    # One rule's finding may hold what another suspected: a blocking copy is a sync too.
+    judged = tuple(
+        replace(one, verdict="confirmed")
+        if one.verdict == "cleared" and any(each.covers(one.file, one.line, one.line) for each in modelled)
+        else one
+        for one in diagnosis.judged
+    )
+    return replace(diagnosis, findings=findings, cleared=(), unexplained=(), judged=judged, minor=())
 
 
 def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:

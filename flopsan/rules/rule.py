@@ -87,6 +87,8 @@ class Rule:
     valid: Sequence[Example] = ()
     invalid: Sequence[Example] = ()
     doc: str = ""
+    # Its run side on the virtual GPU, whose events have counts and bytes but no times.
+    modelled: Callable[[Profile], Iterable[Claim]] | None = None
 
     @property
     def saved_share(self) -> float:

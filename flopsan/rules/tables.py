@@ -18,6 +18,7 @@ from flopsan.rules.statements import (
     short,
     spanning,
 )
+from flopsan.runtime.listing import PLAN
 from flopsan.runtime.probe.schedule import SLOW_EXCESS
 from flopsan.runtime.recording import Setting
 from flopsan.runtime.schema import DEVICE_KINDS
@@ -33,6 +34,7 @@ __all__ = [
     "MOST_LINES",
     "NONE",
     "OPTIMIZER_STEP",
+    "PLAN",
     "PRODUCT_KERNELS",
     "QUEUED_NS",
     "SLOW_EXCESS",

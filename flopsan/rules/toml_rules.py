@@ -87,6 +87,7 @@ def toml_rules(document: Mapping[str, Any], where: str) -> Iterator[Rule]:
             rule.name,
             check=rule.check if rule.call else None,
             find=rule.find if rule.op or rule.kernel else None,
+            modelled=rule.find if rule.op else None,
             saves=1.0,
             needs_gpu=not (rule.call or rule.op),
             sure_with=("ops",) if rule.op else (),

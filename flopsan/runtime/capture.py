@@ -10,9 +10,11 @@ from statistics import median
 from typing import Any
 
 from flopsan.errors import FlopsanError
+from flopsan.runtime.counts import counted
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal
 from flopsan.runtime.launch import NO_EDITS, Edits, Launch, Progress
+from flopsan.runtime.listing import listed_steps
 from flopsan.runtime.nsys_session import nsys_session
 from flopsan.runtime.probe import schedule, signals
 from flopsan.runtime.recording import Assembler, Recording, timed_steps
@@ -58,30 +60,37 @@ def capture(
 ) -> Recording:
     state = _Capture(job, run, progress, edits)
     assembler, warnings = state.assembler, state.assembler.warnings
-    timing = first = state.launch("Timing the job", steps=steps, skip=skip)
+    doing, steps_of = ("Running", listed_steps) if job.virtual_gpu else ("Timing", timed_steps)
+    timing = first = state.launch(f"{doing} the job", steps=steps, skip=skip)
     signal, count = best_signal(first)
     if job.marker and not count:
         raise FlopsanError(f"The job never reached {job.marker.file}:{job.marker.line}, named by --step-at.")
     if not first.last("end")["stopped"] and count > FEWEST_STEPS:
         if count - skip < FEWEST_STEPS:
             raise FlopsanError(f"The job ends after {count} steps, so --skip {skip} leaves too few to time.")
-        if list(signal) != first.last("signal").get("signal") or len(timed_steps(first)) < FEWEST_STEPS:
+        if list(signal) != first.last("signal").get("signal") or len(steps_of(first)) < FEWEST_STEPS:
             state.startup_ns = None
             start = schedule.FIRST_TIMED_STEP if count > 2 * schedule.FIRST_TIMED_STEP else 1
             timing = state.launch(
-                "Timing the job's steps", steps=steps, skip=skip, signal=signal, first=start
+                f"{doing} the job's steps", steps=steps, skip=skip, signal=signal, first=start
             )
-    timed = timed_steps(timing)
+    timed = steps_of(timing)
     whole = len(timed) < min(FEWEST_STEPS, steps or FEWEST_STEPS)
     progress("Reading the trace")
-    assembler.add_timing(timing, whole)
     if whole:
-        reason = f"ended after {count} step{'s' * (count != 1)}, too few to time"
+        aim = "tell a steady state" if job.virtual_gpu else "time"
+        reason = f"ended after {count} step{'s' * (count != 1)}, too few to {aim}"
         if count < 2 and signal[0] not in ("marker", "optimizer"):
             reason = "has no loop that calls a module, a loader or an optimizer (--step-at names any other)"
         warnings.append(f"The job {reason}, so it is analyzed whole, start-up included.")
+    if job.virtual_gpu:
+        timing = state.launch("Running the whole job", whole=True) if whole else timing
+        assembler.add_listing(timing)
+    elif whole:
+        assembler.add_timing(timing, whole)
         assembler.add_profile(state.launch("Profiling the whole job", whole=True))
     else:
+        assembler.add_timing(timing, whole)
         if len(timed) < (steps or COMFORTABLE_STEPS) and not timing.last("end")["stopped"]:
             warnings.append(
                 f"The job ended after {count} steps, which left only {len(timed)} to time after warm-up. "
@@ -102,10 +111,11 @@ def capture(
     return assembler.recording(
         signal=None if whole else signal,
         signal_stack=assembler.stack_numbers(timing)[timing.last("signal").get("stack", -1)],
-        startup_ns=None if whole else state.startup_ns,
+        startup_ns=None if whole or job.virtual_gpu else state.startup_ns,
         files=tuple(end["files"]),
         machine=end["machine"],
         ranks=state.ranks,
+        counted=counted(timing),
     )
 
 

@@ -81,7 +81,8 @@ def _read(path: Path, journal: Journal) -> None:
             journal.read_bytes += len(line)
             entry = json.loads(line)
             if entry["type"] == "signal":
-                journal.entries.pop("step", None)  # those were another signal's
+                for kind in ("step", "listed"):  # those were another signal's
+                    journal.entries.pop(kind, None)
                 for earlier in (*journal.all("samples"), *journal.all("virtual")):
                     earlier["step"] = NONE
             journal.entries.setdefault(entry["type"], []).append(entry)

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from flopsan.runtime.counts import Counted
 from flopsan.runtime.journals import Entry, Journal
+from flopsan.runtime.listing import listed_events, listed_steps
 from flopsan.runtime.probe import schedule
 from flopsan.runtime.probe.ranges import ANCHOR
 from flopsan.runtime.readers.trace import Gpu
@@ -82,6 +84,7 @@ class Recording:
     machine: Mapping[str, Any] = field(default_factory=dict)
     ranks: int = 1
     warnings: tuple[str, ...] = ()
+    counted: Counted | None = None  # on the virtual GPU, where nothing has a time
 
 
 def timed_steps(journal: Journal) -> dict[int, int]:
@@ -137,6 +140,17 @@ class Assembler:
                 self._samples.append((step, numbers[stack], "collector", "", "", 0, calls))
         if whole:
             self._steps.append((0, "timed", NONE, timed[0], 0, ""))
+
+    def add_listing(self, journal: Journal) -> None:
+        """All that a launch on the virtual GPU gives."""
+        numbers, self._rank = self.stack_numbers(journal), journal.rank
+        legend, steps = journal.last("legend"), listed_steps(journal)
+        self._events.append(listed_events(journal, numbers))
+        self._steps += [(step, "profiled", NONE, NONE, NONE, "") for step in steps]
+        for stack, hits in legend["hits"]:
+            self._hits[numbers[stack]] += hits * len(steps) // min(len(steps), legend["traced_steps"])
+        self._modules.update({entry["name"]: Module(**entry) for entry in legend["models"]})
+        self.add_profile(journal)
 
     def add_profile(self, journal: Journal) -> None:
         numbers = self.stack_numbers(journal)

@@ -31,6 +31,7 @@ class Events(Table):
     dtypes: Texts
     scalars: Texts
     call_stack: Texts
+    content: Texts
     # The join fills in the rest.
     category: Texts
     parent: Ids

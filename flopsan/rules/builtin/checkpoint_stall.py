@@ -3,13 +3,14 @@
 In the source: a save at every step, and `torch.distributed.checkpoint.save` where `async_save` would do. A
 save under a periodic guard is not shown by default.
 
-In a run: the save.
+In a run: the save. On the virtual GPU: what `torch.save` downloads.
 
 Save less often, or copy the state to the host and write it from a thread.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 import numpy as np
@@ -20,8 +21,9 @@ from flopsan.rules import (
     Profile,
     Rule,
     Suspicion,
+    units,
 )
-from flopsan.rules.tables import by_statement, positions
+from flopsan.rules.tables import by_statement, events_by_statement, positions
 
 # A run that is stopped early may hold one save that a real run makes far more rarely.
 FEWEST_SAVES = 2
@@ -41,6 +43,23 @@ def find(profile: Profile) -> Iterator[Claim]:
                 count,
                 confidence="high" if count >= FEWEST_SAVES else "medium",
             )
+
+
+def modelled(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    copies = profile.where((events.category == "download") & (events.phase == "checkpoint"))
+    for place, own in events_by_statement(profile, copies):
+        count, size_bytes = len(set(events.step[own].tolist())), profile.size_bytes(own) or 0
+        yield Claim(
+            profile.slices_of(events.op[own]),
+            place,
+            f"Saving downloads {units.size(size_bytes / count)} in {count} of {len(profile.timed)} steps. "
+            "Save less often, or copy the state to the host and write it from a thread.",
+            profile.callers(events.stack[own[0]]),
+            count,
+            size_bytes,
+            smallest_share=Claim.smallest_share if count >= FEWEST_SAVES else math.inf,
+        )
 
 
 SAVES = ("torch.save", "safetensors.torch.save_file", "safetensors.torch.save_model")
@@ -75,6 +94,7 @@ RULE = Rule(
     "checkpoints",
     check,
     find,
+    modelled=modelled,
     sure_with=["python"],
     cues=r"save(_state_dict)?\(",
     invalid=[

@@ -6,6 +6,9 @@ and uploads at every call.
 In a run on a GPU: each exposed copy, with its bytes, bandwidth and pinning. The cost is the copy, and the
 time that the GPU idles while the host stages it.
 
+On the virtual GPU: each copy and its sync, but not a batch that is pinned and asynchronous, unless it is very
+large. It also tells when the same bytes go up again.
+
 Pin the source and pass `non_blocking=True`, from host to device only: an asynchronous download can be read
 too early. A pinned source must not be overwritten before its copy ends.
 """
@@ -13,6 +16,7 @@ too early. A pinned source must not be overwritten before its copy ends.
 from __future__ import annotations
 
 import ast
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -47,6 +51,8 @@ WORTH_PINNING_BYTES = 1 << 20
 PAGEABLE_SHARE = 0.005
 # A finding has room for only a few related lines.
 NEAREST_CALLERS = 3
+# A pinned, asynchronous batch is as it should be, up to about a millisecond of the bus in each step.
+SOUND_BYTES = 20_000_000
 
 
 def find(profile: Profile) -> Iterator[Claim]:
@@ -88,6 +94,66 @@ def find(profile: Profile) -> Iterator[Claim]:
                 rewrite="async-upload" if is_batch else None,
                 smallest_share=PAGEABLE_SHARE if easy else Claim.smallest_share,
             )
+
+
+def modelled(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    for direction, (towards, preposition) in DIRECTIONS.items():
+        copies = copies_of(profile, direction)
+        for place, own in events_by_statement(profile, copies):
+            # A small download, or an index that an op sends up, costs only its sync.
+            is_asked = events.name.pick(events.op[own]).isin(("aten::to", "aten::copy_"))
+            is_data = (
+                events.size_bytes[own].max() > LARGE_BYTES or events.content[own].matches("weights").any()
+            )
+            if not (is_data or (direction == "upload" and is_asked.any())):
+                continue
+            size_bytes, inside = profile.size_bytes(own) or 0, profile.under(events.op[own])
+            weights, again, pageable = (
+                events.size_bytes[own[texts[own].matches(word)]].sum() > size_bytes / 2
+                for texts, word in (
+                    (events.content, "weights"),
+                    (events.content, "repeated|unchanged"),
+                    (events.name, "Pageable"),
+                )
+            )
+            blocks = bool((events.category[inside] == "sync").any())
+            is_small = size_bytes < SOUND_BYTES * len(profile.timed)
+            is_sound = is_small and not (blocks or pageable or again or weights)
+            is_start_up = weights and not again and profile.recording.signal is None
+            is_batch = direction == "upload" and not (weights or again) and (blocks or pageable)
+            callers = profile.callers(events.stack[own[0]])
+            loaders = [profile.place(each.stack) for each in profile.settings("loader") if is_batch]
+            yield Claim(
+                profile.slices_of(inside),
+                place,
+                f"{'Weights are' if weights else 'Data is'} copied {towards} "
+                f"{how_often(profile, profile.count(own))} {preposition} "
+                f"{'pageable' if pageable else 'pinned'} memory, {each_step(profile, size_bytes)}"
+                f"{', and the host waits for each copy' * blocks}. "
+                f"{_modelled_advice(direction, weights, again, pageable, blocks)}",
+                [*callers[:NEAREST_CALLERS], *loaders, *callers[NEAREST_CALLERS:]],
+                profile.count(own),
+                size_bytes,
+                rewrite="async-upload" if is_batch else None,
+                smallest_share=math.inf if is_sound or is_start_up else Claim.smallest_share,
+            )
+
+
+def _modelled_advice(direction: str, weights: bool, again: bool, pageable: bool, blocks: bool) -> str:
+    if direction == "download":
+        return (
+            "It has not changed since it went up: keep the host's copy."
+            if again
+            else ("Keep it on the GPU, or copy less of it.")
+        )
+    if again:
+        return "The same bytes go up again and again: keep them on the GPU if they fit."
+    if weights:
+        return "Keep them on the GPU if they fit."
+    if pageable:
+        return "Pin it, and pass non_blocking=True." if blocks else "Pin it."
+    return "Pass non_blocking=True." if blocks else "Copy it on a second stream, or send a narrower type."
 
 
 def _moves_weights(profile: Profile, copies: Ids) -> bool:
@@ -185,6 +251,7 @@ RULE = Rule(
     "copies",
     check,
     find,
+    modelled=modelled,
     rewrite="async-upload",
     needs_gpu=True,
     sure_with=(),

@@ -7,6 +7,8 @@ does not count.
 In a run on a GPU: the wait itself costs nothing, since the GPU works. The cost is the GPU's idle time from
 then until its queue is full again, and at most the lead that the host gave up.
 
+On the virtual GPU: each sync, at one price.
+
 Sum on the device, detached and in float32, and read at the log line. A NaN check that is delayed lets a bad
 step through, and a mask that becomes `torch.where` can give NaN gradients.
 """
@@ -117,6 +119,27 @@ def find(profile: Profile) -> Iterator[Claim]:
                 shares=shares[rows],
                 rewrite="sum-on-device" if name in READS else None,
             )
+
+
+def modelled(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    waits = profile.where(events.category == "sync")
+    syncs = np.where(events.op[waits] == NONE, waits, events.op[waits])
+    if profile.recording.signal is None:  # a model's first move to the GPU is no habit
+        syncs = np.setdiff1d(syncs, events.op[profile.where(events.content.matches("weights"))])
+    for place, own in events_by_statement(profile, syncs):
+        name, count = next(iter(events.name[own].totals(profile.weights(own)))), profile.count(own)
+        advice = next(
+            (text for names, text in ADVICE.items() if name in names), "Remove it, or do it less often."
+        )
+        yield Claim(
+            profile.slices_of(own),
+            place,
+            f"{name} makes the host wait for the GPU {how_often(profile, count)}. {advice}",
+            profile.callers(events.stack[own[0]]),
+            count,
+            rewrite="sum-on-device" if name in (*READS, "aten::is_nonzero") else None,
+        )
 
 
 def _waits(profile: Profile) -> Ids:
@@ -369,6 +392,7 @@ RULE = Rule(
     "syncs",
     check,
     find,
+    modelled=modelled,
     rewrite="sum-on-device",
     needs_gpu=True,
     cues=r"\.item\(",

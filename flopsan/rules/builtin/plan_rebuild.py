@@ -7,6 +7,9 @@ In the source: `cudnn.benchmark`, or cuDNN's attention, in a file whose batches 
 In a run: an op, or else a line, that is slow in the steps with new shapes. The cost is its excess over the
 repeats. The first steps are warm-up and do not count, and a short window can miss it.
 
+On the virtual GPU: new shapes after warm-up, at attention while cuDNN's back end is allowed, or at a
+convolution under `cudnn.benchmark`. Whether torch picks cuDNN depends on the GPU, so that is less sure.
+
 Turn the benchmark off, use `sdpa_kernel` without cuDNN, or pad the inputs to a few sizes.
 """
 
@@ -35,6 +38,7 @@ from flopsan.rules.builtin.model_calls import lines_with
 from flopsan.rules.tables import (
     LOST,
     NONE,
+    PLAN,
     SLOW_EXCESS,
     Ids,
     Int64,
@@ -57,6 +61,18 @@ ADVICE = {
     "cudnn_conv": "With cudnn.benchmark on, cuDNN tunes for each shape: turn that off, or pad",
     "convolution": "The convolution is planned for each shape (see cudnn.benchmark): pad",
 }
+SWITCH = r"cudnn\.benchmark\s*=|\bbenchmark\s*=\s*True"
+FEWEST_WHOLE = 16
+# By the virtual GPU's reason for a plan: the rewrite, the confidence and the advice.
+MODELLED = {
+    "attention": ("sdpa-backends", "medium", f"On a GPU where torch picks it, {ADVICE['cudnn_attention']}"),
+    "float32": (
+        "sdpa-backends",
+        "low",
+        f"That is free in float32, but in 16 bits {ADVICE['cudnn_attention']}",
+    ),
+    "benchmark": ("benchmark-off", "high", ADVICE["cudnn_conv"]),
+}
 # These are known to plan, so one slow first call tells, and a trace with no shapes does too.
 PLANNERS = r"cudnn_attention|cudnn_convolution|miopen_convolution|convolution_backward"
 # A stall under one of these is a wait for the GPU, the driver or another rank.
@@ -69,6 +85,29 @@ def find(profile: Profile) -> Iterator[Claim]:
     claims = list(_slow_first_calls(profile))
     yield from claims
     yield from _slow_first_steps(profile, joined(*(claim.slices for claim in claims)))
+
+
+def modelled(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    plans = profile.where(events.name == PLAN)
+    for reason, (rewrite, confidence, why) in MODELLED.items():
+        for place, own in events_by_statement(profile, plans[events.content[plans] == reason]):
+            # With no steps, each layer's first shape would count too.
+            steps = len(set(events.step[own].tolist()))
+            if (steps if profile.recording.signal else len(own) // FEWEST_WHOLE) < FEWEST_SHAPES:
+                continue
+            switches = lines_with(profile, SWITCH) if reason == "benchmark" else []
+            yield Claim(
+                profile.slices_of(own),
+                place,
+                f"{events.name[events.op[own[0]]]} sees a new shape "
+                f"{how_often(profile, profile.count(own))}. {why} the inputs to a few sizes.",
+                [*switches, *profile.callers(events.stack[own[0]])],
+                profile.count(own),
+                rewrite=rewrite if switches or reason != "benchmark" else None,
+                confidence=confidence,
+                smallest_share=0,
+            )
 
 
 def _slow_first_calls(profile: Profile) -> Iterator[Claim]:
@@ -87,7 +126,7 @@ def _slow_first_calls(profile: Profile) -> Iterator[Claim]:
         )
         advice = next((text for part, text in ADVICE.items() if part in name), "Pad")
         tunes = profile.on_gpu and "conv" in name
-        switches = lines_with(profile, r"cudnn\.benchmark\s*=|\bbenchmark\s*=\s*True") if tunes else []
+        switches = lines_with(profile, SWITCH) if tunes else []
         inside = profile.slices_of(own)
         if not tunes:  # a convolution's trial kernels are lost time too
             inside = inside[profile.slices.state[inside].isin(LOST)]
@@ -241,6 +280,7 @@ RULE = Rule(
     "rebuilt plans",
     check,
     find,
+    modelled=modelled,
     rewrite="benchmark-off",
     sure_with=["shapes"],
     cues="cudnn|CUDNN",

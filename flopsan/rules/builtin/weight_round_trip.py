@@ -7,6 +7,8 @@ In a run on a GPU: a trace has no addresses or values, so weights are told by th
 downloads in a row that match earlier uploads, with no backward pass or optimizer in between. The cost is both
 copies.
 
+On the virtual GPU the values are compared, so it is known which weights came back unchanged.
+
 Keep a pinned copy on the host, and just drop the GPU's. That takes host memory, and is wrong for weights or
 buffers that do change. Tied weights must stay tied.
 """
@@ -72,6 +74,42 @@ def find(profile: Profile) -> Iterator[Claim]:
             profile.count(both),
             profile.size_bytes(both),
             rewrite="keep-host-copy",
+        )
+
+
+def modelled(profile: Profile) -> Iterator[Claim]:
+    events = profile.events
+    uploads, downloads = (
+        copies[events.content[copies].matches("weights") & (events.sequence[copies] != NONE)]
+        for copies in (copies_of(profile, "upload"), copies_of(profile, "download"))
+    )
+    for back, returned in events_by_statement(profile, downloads):
+        own = returned[events.content[returned] == "unchanged weights"]
+        paired = uploads[np.isin(events.sequence[uploads], events.sequence[own])]
+        if not paired.size:  # they went up once, long ago, and this only reads them
+            continue
+        # The last step's uploads may come back after the count has ended.
+        up = uploads[np.isin(events.stack[uploads], events.stack[paired])]
+        up = up[~np.isin(events.sequence[up], np.setdiff1d(events.sequence[downloads], events.sequence[own]))]
+        both, stack = joined(own, up), events.stack[paired[events.size_bytes[paired].argmax()]]
+        size_bytes = profile.size_bytes(own) or 0
+        changed_bytes = (profile.size_bytes(returned) or 0) - size_bytes
+        if changed_bytes > size_bytes:
+            continue
+        advice = (
+            f"Another {each_step(profile, changed_bytes)} did change, and must still come back."
+            if changed_bytes
+            else "Keep a pinned copy on the host and drop the GPU's, or keep them on the GPU if they fit."
+        )
+        yield Claim(
+            profile.slices_of(events.op[both]),
+            profile.place(stack) or back,
+            f"Weights go up to the GPU and are copied back unchanged: {each_step(profile, size_bytes)} each "
+            f"way, a tensor {how_often(profile, profile.count(own))}. {advice}",
+            [back, *profile.callers(stack)],
+            profile.count(both),
+            profile.size_bytes(both),
+            rewrite=None if changed_bytes else "keep-host-copy",
         )
 
 
@@ -161,6 +199,7 @@ RULE = Rule(
     "weights in transit",
     check,
     find,
+    modelled=modelled,
     rewrite="keep-host-copy",
     needs_gpu=True,
     sure_with=(),

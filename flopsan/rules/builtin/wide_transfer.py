@@ -108,6 +108,7 @@ RULE = Rule(
     saves=0.75,
     explains=("host-device-copy",),
     needs_gpu=True,
+    sure_with=("ops", "times"),  # the virtual GPU does not see the cast in an input pipeline
     cues=r"255|float32|\.float\(",
     invalid=[
         """

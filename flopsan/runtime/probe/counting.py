@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import private, schedule, virtual
+from . import private, schedule
 from .hooks import Call, Scaled, is_batch
 from .lines import LineTracer
 from .models import describe
@@ -65,10 +65,7 @@ class Counting(Task):
         self._launches += kind == "launch"
         if kind == "launch" and self._launches > MOST_LAUNCHES:
             return
-        with virtual.aside():
-            inputs = tuple(
-                (() if each.is_nested else each.shape, each.dtype) for each in tensors[:MOST_INPUTS]
-            )
+        inputs = tuple([(() if each.is_nested else each.shape, each.dtype) for each in tensors[:MOST_INPUTS]])
         phases = self.process.hooks.phases
         phase = phases[-1] if phases else "other"
         where = (self.process.project.stack(), phase, self._module if phase == "forward" else 0)
@@ -144,6 +141,7 @@ class Counting(Task):
             modules=[(key, name) for key, (name, _) in names.items()],
             models=[describe(name, private.uncompiled(module), project) for name, module in names.values()],
             hits=list(self._hits.items()),
+            traced_steps=TRACED_STEPS,
         )
         self.journal.write("settings", settings=self._settings.describe())
         self.journal.write("stacks", stacks=project.stacks)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device as default_device
 
-from . import HOST, Unmodelled, aside, legacy, plans, setting, syncs, thread
+from . import HOST, Unmodelled, aside, legacy, plans, setting, shortcut, syncs, thread
 from .copies import check_flights, move, pinned_copy
 from .placement import CPU, Tensor, device_at, marks, place_named, place_of, tensors_among
 from .tally import Copy, Tally
@@ -25,6 +25,7 @@ FACTS = (
         for name in ("shape", "dtype", "ndim", "requires_grad", "is_sparse", "layout")
     ),
     *(_T.size, _T.dim, _T.numel, _T.stride, _T.is_contiguous, _T.is_floating_point, torch.is_complex),
+    *(_T.is_complex, _T.grad.__set__, torch._C._set_grad_enabled),
 )
 _PLACING = {"device", "pin_memory", "generator"}
 
@@ -33,6 +34,7 @@ class Calls(TorchFunctionMode):
     def __init__(self, tally: Tally) -> None:
         super().__init__()
         self._tally = tally
+        self.shortcuts = shortcut.NAMES
         by_handler: dict[Handler | None, tuple[Any, ...]] = {
             None: FACTS,
             _device: (_T.device.__get__,),
@@ -48,6 +50,7 @@ class Calls(TorchFunctionMode):
             _pack: (torch._pack_padded_sequence,),
             _unpack: (torch._pad_packed_sequence,),
             self._grad: (_T.grad.__get__,),
+            self._item: (_T.item,),
             self._to: (_T.to,),
             self._cuda: (_T.cuda,),
             self._cpu: (_T.cpu,),
@@ -70,8 +73,12 @@ class Calls(TorchFunctionMode):
         if handler is None or thread.aside:
             return function(*args, **kwargs) if kwargs else function(*args)
         kwargs = kwargs or {}
-        if _default_device() is not None and function in default_device._device_constructors():
-            kwargs = {**kwargs, "device": kwargs.get("device") or _default_device()}
+        if (name := self.shortcuts.get(function)) is not None:
+            result = shortcut.run(self._tally, name, function, args, kwargs)
+            if result is not shortcut.LONG_WAY:
+                return result
+        if default_device.CURRENT_DEVICE is not None and kwargs.get("device") is None:
+            kwargs = _with_default_device(function, kwargs)
         outer, thread.call = thread.call, (function, args, kwargs)
         try:
             return handler(function, *args, **kwargs)
@@ -125,6 +132,8 @@ class Calls(TorchFunctionMode):
         is_meta = place == HOST and device is not None and torch.device(device).type != "cpu"
         if place != source and not is_meta:
             return move(self._tally, tensor, place, dtype, non_blocking, memory_format)
+        if dtype in (None, tensor.dtype) and not (copy or is_meta or memory_format or tensor.is_meta):
+            return tensor
         layout = memory_format or torch.preserve_format
         return tensor.to(
             device if is_meta or source == HOST else None, dtype, False, copy, memory_format=layout
@@ -218,6 +227,13 @@ class Calls(TorchFunctionMode):
 
     # Reading
 
+    def _item(self, function: Any, tensor: Any) -> Any:
+        """An optimizer reads a step count from the host for each parameter."""
+        if type(tensor) is not Tensor or place_of(tensor) != HOST or self._tally.in_flight:
+            return function(tensor)
+        with torch._C._DisableTorchDispatch():
+            return function(tensor)
+
     def _numpy(self, function: Any, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
         if place_of(tensor) != HOST and not kwargs.get("force"):
             raise TypeError(
@@ -255,10 +271,13 @@ class Calls(TorchFunctionMode):
             return self._any(function, *args, **kwargs)
 
 
-def _default_device() -> Any:
+def _with_default_device(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     """That of `with torch.device(...)`, whose own mode lies under this one."""
     device = default_device.CURRENT_DEVICE
-    return device if device is not None and device.type == "cuda" else None
+    applies = (
+        device is not None and device.type == "cuda" and function in default_device._device_constructors()
+    )
+    return {**kwargs, "device": device} if applies else kwargs
 
 
 def _less_input(kwargs: dict[str, Any]) -> dict[str, Any]:

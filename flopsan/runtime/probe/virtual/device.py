@@ -21,13 +21,13 @@ from .ranks import stand_in_for_ranks
 from .stand_ins import Patches, follow_threads, stand_in_for_cuda, stand_in_for_training
 from .tally import Tally
 
-_LIBRARIES = (os.path.dirname(torch.__file__), os.path.dirname(__file__))
+_LIBRARIES = ("torch.", "flopsan.")
 PLAIN_PATH = "Choose the job's plain PyTorch path for this run."
 
 
 def _caller() -> tuple[str | None, int | None]:
     frame: Any = sys._getframe()
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back is not None and frame.f_globals.get("__name__", "").startswith(_LIBRARIES):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 
@@ -79,6 +79,7 @@ class VirtualGpu:
             yield
 
     def _with_hooks(self, original: Any, *hooks: Any) -> None:
+        self._calls.shortcuts = {}  # a hook may move a result, before a shortcut has marked it
         original(*(functools.partial(self._for_the_job, each) for each in hooks))
 
     def _for_the_job(self, original: Any, *args: Any, **kwargs: Any) -> Any:

@@ -60,6 +60,10 @@ class Facts:
         )
         self.launches = base not in ALLOCATING and base not in ("_local_scalar_dense", "_linalg_check_errors")
         self.reads = base not in ALLOCATING and base not in SHAPED_LIKE
+        if (
+            base.endswith("indices") and aliases == [True] and not self.written
+        ):  # a sparse tensor has its marks on its values only
+            self.makes, self.passes, self.launches = True, False, False
         self.sync = syncs.OPS.get(base) if op.namespace == "aten" else None
 
     def outputs(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
@@ -80,9 +84,14 @@ class Ops(TorchDispatchMode):
         return False  # or the first op imports dynamo, and each pays for a guard
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         if thread.aside:
-            return op(*args, **kwargs)
+            return op(*args, **kwargs or {})
+        if thread.call is not None:
+            return self._dispatch(op, args, kwargs or {})
+        with torch._C.DisableTorchFunction():  # outside a call, as in a backward pass, that mode is still on
+            return self._dispatch(op, args, kwargs or {})
+
+    def _dispatch(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         facts = self._facts.get(id(op)) or self._learn(op)
         if facts.is_composite:  # in inference mode nothing has taken it apart, and it would hide `item()`
             torch._C._push_on_torch_dispatch_stack(self)
@@ -97,7 +106,7 @@ class Ops(TorchDispatchMode):
         tensors = tensors_among((*args, *kwargs.values()) if kwargs else args)
         places = {marks(each).get("place", HOST) for each in tensors}
         place = thread.target
-        if kwargs.get("device") is not None and kwargs["device"].type == "cuda":
+        if kwargs and kwargs.get("device") is not None and kwargs["device"].type == "cuda":
             place, kwargs = place_named(kwargs["device"]), {**kwargs, "device": CPU}
         if place is None:
             if len(places) > 1:

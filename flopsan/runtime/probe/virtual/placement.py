@@ -12,14 +12,14 @@ import torch
 from . import HOST, aside, thread
 
 Tensor = torch.Tensor
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 CPU = torch.device("cpu")
 
 
 def marks(tensor: Any) -> dict[str, Any]:
     """`place`, `pinned`, `weight`, `origins` (uploads that filled it) and `flights` (unfinished copies)."""
     try:
-        if type(tensor) in _PLAIN:
+        if type(tensor) in PLAIN:
             own: dict[str, Any] = tensor.untyped_storage().__dict__
         else:
             with torch._C.DisableTorchFunction():
@@ -99,7 +99,7 @@ def extent(tensor: Any) -> tuple[int, int]:
 
 def digest(tensor: Any) -> tuple[int, int] | None:
     """Of the values, and not of the writes: BatchNorm changes its statistics without saying so."""
-    if type(tensor) not in _PLAIN or tensor.layout != torch.strided or tensor.is_nested:
+    if type(tensor) not in PLAIN or tensor.layout != torch.strided or tensor.is_nested:
         return None
     with aside():
         dense = tensor if tensor.is_contiguous() else tensor.detach().contiguous()

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from . import HOST, Unmodelled, legacy, streams, thread
+from . import HOST, Unmodelled, aside, legacy, streams, thread
 from .placement import device_at, marks, place_of
 from .tally import Tally
 
@@ -201,14 +201,30 @@ def stand_in_for_training(patches: Patches, tally: Tally) -> None:
         return original(model, backend="eager")
 
     def enter_autocast(original: Any, autocast: Any) -> Any:
-        if autocast.device == "cuda" and autocast._enabled:
+        if autocast.device == "cuda" and autocast._enabled and autocast.fast_dtype != torch.float32:
             tally.note("Autocast ran in float32, so a result that it would narrow is counted at full width.")
         return original(autocast)
 
+    if "USE_HUB_KERNELS" not in os.environ:  # or transformers would fetch kernels that are compiled for CUDA
+        os.environ["USE_HUB_KERNELS"] = "0"
+        patches.callback(os.environ.pop, "USE_HUB_KERNELS", None)
     patches.wrap(torch, "compile", compile_nothing)
     patches.wrap(torch.autocast, "__enter__", enter_autocast)
+    patches.wrap(torch.autograd.profiler.profile, "__init__", _profile_the_host)
+    patches.wrap(torch.export, "export", _export)
     patches.wrap(torch.nn.Module, "_apply", _apply_to_weights)
     patches.wrap(torch._C, "_group_tensors_by_device_and_dtype", _grouped)
+
+
+def _profile_the_host(original: Any, *args: Any, **kwargs: Any) -> None:
+    kept = {name: each for name, each in kwargs.items() if name not in ("use_device", "use_cuda")}
+    original(*args, **{**kept, "use_cpu": True})
+
+
+def _export(original: Any, *args: Any, **kwargs: Any) -> Any:
+    """Its fake tensors would believe in the device, and abort the process."""
+    with aside():
+        return original(*args, **kwargs)
 
 
 def _apply_to_weights(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:

@@ -43,7 +43,7 @@ class Tally:
     def __init__(self, locate: Callable[[], tuple[str | None, int | None]]) -> None:
         self.listener: Listener | None = None
         self.used = self.in_bad_fork = self.in_flight = False
-        self._locate = locate
+        self.locate = locate
         self._counts: Counter[str] = Counter()
         self._faults: dict[tuple[Any, ...], dict[str, Any]] = {}
         self._notes: dict[str, None] = {}
@@ -73,7 +73,7 @@ class Tally:
 
     def fault(self, kind: str) -> None:
         if thread.counts:
-            file, line = self._locate()
+            file, line = self.locate()
             self._faults[kind, file, line] = {
                 "kind": kind,
                 "message": FAULTS[kind],
