@@ -23,13 +23,17 @@ demo: $(VENV)/installed
 
 gpu-check: $(VENV)/extras
 	@$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch finds no CUDA device here.')"
-	$(BIN)/pytest -v -m gpu
+	@echo "The report and the traces go to gpu-report/."
+	FLOPSAN_GPU_REPORT=gpu-report $(BIN)/pytest -q -m gpu
 
 bench: $(VENV)/extras
 	$(BIN)/python benchmarks/placement.py
 	$(BIN)/python benchmarks/planted.py
 	$(BIN)/python benchmarks/gate_parity.py
 	$(BIN)/python benchmarks/gate_timing.py
+	$(BIN)/python benchmarks/optimize.py
+	$(BIN)/python benchmarks/rewrites.py
+	$(BIN)/python benchmarks/virtual_gpu.py
 	$(BIN)/python benchmarks/traces.py
 	$(BIN)/python benchmarks/check.py
 

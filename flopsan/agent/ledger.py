@@ -27,7 +27,7 @@ class Ledger:
     # Both by a digest of the question.
     verdicts: dict[str, Verdict | None] = field(default_factory=dict)
     diagnoses: dict[str, str | None] = field(default_factory=dict)  # a folder within the run
-    durations_s: dict[str, float] = field(default_factory=dict)  # the latest, for each kind of question
+    durations_s: dict[str, float] = field(default_factory=dict)  # a running mean, for each kind of question
     warnings: list[str] = field(default_factory=list)
     candidates: list[dict[str, Any]] = field(default_factory=list)
 

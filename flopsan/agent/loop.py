@@ -54,7 +54,7 @@ class Candidate:
 
 
 class Trials(Protocol):
-    """All but `confirm` may raise `OutOfTime`."""
+    """`judge`, `check` and `time` may raise `OutOfTime`. `diagnose` gives None where it cannot."""
 
     def diagnose(self, tree: Tree) -> Diagnosed | None: ...
 

@@ -34,8 +34,8 @@ from flopsan.runtime.job import Job
 from flopsan.runtime.launch import BATCHES, Progress
 
 # With no budget in the contract: this long, or for a slower job, as long as this many launches of 100 steps.
-BUDGET_S = 540.0
-BUDGET_LAUNCHES = 30
+BUDGET_S = 570.0
+BUDGET_LAUNCHES = 20
 OF_A_BENCH = (
     "signal",
     "first_step",

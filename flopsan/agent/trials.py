@@ -21,6 +21,7 @@ from flopsan.runtime import revisions, store
 
 # Until one has been timed, a verdict is taken to last as long as this many diagnoses.
 DIAGNOSES_A_VERDICT = 2
+TIMING_SHARE = 0.6  # of a verdict
 
 
 class EditedMeanwhile(Mapping[str, bytes]):
@@ -64,6 +65,8 @@ class JobTrials:
 
     def diagnose(self, tree: Tree) -> Diagnosed | None:
         key, known = self._key("diagnose", tree), self.ledger.diagnoses
+        if key not in known and not self._has_room("diagnose", verdicts=2):
+            known[key] = None  # the time is better spent on the findings that are known
         if key not in known:
             folder = self.run / "diagnoses" / str(len(known) + 1)
             with self._spending("diagnose"):
@@ -123,6 +126,8 @@ class JobTrials:
     ) -> Verdict | None:
         key = self._key(f"{kind} {level}", *trees)
         if key not in self.ledger.verdicts:
+            if not self._has_room(kind):
+                raise OutOfTime
             with self._spending(kind):
                 self.ledger.verdicts[key] = ask()
         return self.ledger.verdicts[key]
@@ -133,16 +138,20 @@ class JobTrials:
         ]
         return digest(ascii((question, versions)).encode())[:24]
 
+    def _has_room(self, kind: str, verdicts: int = 0) -> bool:
+        """For a question of this kind, so many verdicts after it, and the final timing."""
+        durations = self.ledger.durations_s
+        verdict_s = durations.get("judge", DIAGNOSES_A_VERDICT * durations["diagnose"])
+        own_s = durations.get(kind, verdict_s * (1 if kind == "judge" else TIMING_SHARE))
+        return (
+            time.monotonic() - self._began_s + own_s + (verdicts + TIMING_SHARE) * verdict_s <= self.budget_s
+        )
+
     @contextlib.contextmanager
     def _spending(self, kind: str) -> Iterator[None]:
-        """There must be room for it, for the verdict that a diagnosis leads to, and for the final one."""
         durations, start_s = self.ledger.durations_s, time.monotonic()
-        verdict_s = durations.get("judge", DIAGNOSES_A_VERDICT * durations["diagnose"])
-        needed_s = durations.get(kind, verdict_s) + verdict_s * (1 + (kind == "diagnose"))
-        if start_s - self._began_s + needed_s > self.budget_s:
-            raise OutOfTime
         yield
-        # A refusal comes quickly, and says little of the next verdict.
-        durations[kind] = max(time.monotonic() - start_s, durations.get(kind, 0.0) * 0.75)
+        taken_s = time.monotonic() - start_s
+        durations[kind] = (taken_s + durations.get(kind, taken_s)) / 2
         self.ledger.spent_s = time.monotonic() - self._began_s
         self.ledger.write(self.run)

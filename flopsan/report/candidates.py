@@ -95,7 +95,7 @@ def _optimization_lines(result: Optimization) -> Iterator[RenderableType]:
             ("   by hand ", "bold"),
             (finding.rule, "bold"),
             (f"   {finding.file}:{finding.line}" if finding.file else "", "cyan"),
-            f"   up to {units.percent(finding.share)}" if finding.share else "   not measured here",
+            f"   up to {units.percent(finding.share)}" if finding.share else f"   {finding.evidence}",
         )
         yield line(finding.message, indent=11)
     if result.candidates or result.remaining:

@@ -91,7 +91,7 @@ def add_import(module: cst.Module, code: str) -> cst.Module:
     for index, line in enumerate(module.body):
         first = line.body[0] if isinstance(line, cst.SimpleStatementLine) else None
         if isinstance(first, cst.Import | cst.ImportFrom):
-            own = module.code_for_node(first).split()[1].partition(".")[0]
+            own = _package(module, line)
             if package in sys.stdlib_module_names:
                 fit = 2 * (own in sys.stdlib_module_names and (own < package or own == "__future__"))
                 fit -= isinstance(first, cst.ImportFrom) and own != "__future__" and code.startswith("import")
@@ -111,11 +111,16 @@ def add_import(module: cst.Module, code: str) -> cst.Module:
             break
     new, rest = cst.parse_statement(code, module.config_for_parsing), list(module.body[position:])
     if rest and _is_import(rest[0]) and not (position and _is_import(module.body[position - 1])):
-        new, rest[0] = (
-            new.with_changes(leading_lines=rest[0].leading_lines),
-            rest[0].with_changes(leading_lines=()),
+        is_own_group = (
+            package in sys.stdlib_module_names and _package(module, rest[0]) not in sys.stdlib_module_names
         )
+        new = new.with_changes(leading_lines=rest[0].leading_lines)
+        rest[0] = _spaced(rest[0].with_changes(leading_lines=()), int(is_own_group))
     return module.with_changes(body=[*module.body[:position], new, *rest])
+
+
+def _package(module: cst.Module, line: Any) -> str:
+    return re.split(r"[\s.,;]", module.code_for_node(line.body[0]).split()[1])[0]
 
 
 def _is_import(line: cst.CSTNode) -> bool:

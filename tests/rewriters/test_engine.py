@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from flopsan.errors import FlopsanError
@@ -78,3 +80,10 @@ def test_imports_that_were_already_unused_or_are_exported_stay(rewrite):
 
 def test_every_rewrite_declares_a_known_level():
     assert all(each.level in LEVELS and each.name == name for name, each in REWRITES.items())
+
+
+def test_the_manual_has_every_rewrite_with_its_rule_and_level():
+    page = (Path(__file__).parents[2] / "docs" / "rewrites.md").read_text(encoding="utf-8")
+    for name, each in REWRITES.items():
+        assert f"| `{each.rule}` | [`{name}`](#{name}) | {each.level} |" in page
+        assert f"\n## {name}\n" in page
