@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from flopsan.agent.speedup import from_launches, from_turns
+from flopsan.agent.speedup import despite_waits, from_launches, from_turns
 
 
 def turns(rng, ratio, count=24):
@@ -33,3 +33,13 @@ def test_rounds_that_disagree_widen_the_interval():
 def test_two_launches_that_agree_by_luck_do_not_prove_a_small_gain():
     assert from_launches([(105, 100), (105, 100)]).low < 1
     assert from_launches([(200, 100), (210, 100)]).low > 1
+
+
+def test_a_gain_that_is_only_the_other_sides_wait_for_a_core_is_not_proven():
+    turns = [[(120, 100)] * 12]
+    assert despite_waits(turns, [[(0, 0)] * 12]).low > 1
+    assert despite_waits(turns, [[(20, 0)] * 12]).low < 1
+
+
+def test_an_edit_is_charged_for_its_own_waits():
+    assert despite_waits([[(100, 120)] * 12], [[(0, 60)] * 12]).low < 1
