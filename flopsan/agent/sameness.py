@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from flopsan.agent.bench import Bench
 from flopsan.agent.differences import errors, first_difference, free_run_difference
+from flopsan.agent.endings import cut_short
 from flopsan.agent.limits import Limits
 from flopsan.agent.originals import Originals
 from flopsan.agent.outcomes import other_differences
@@ -17,6 +18,7 @@ from flopsan.agent.repeatability import first_unequal, seeds_itself
 from flopsan.agent.unexecuted import never_ran
 from flopsan.errors import JobError
 from flopsan.rewriters.engine import Proposal
+from flopsan.runtime import revisions
 from flopsan.runtime.launch import BATCHES, Edits
 from parity._sketch import relative_error
 
@@ -24,6 +26,10 @@ FORCED_STEPS = 12
 # To reach a line that runs only now and then, a second pair of runs may take this long, or this many steps.
 LONGER_NS = 20_000_000_000
 MOST_STEPS = 210
+# What follows a job's loops may take this many steps, and this long with none.
+ENDING_STEPS = 61
+ENDING_S = 120
+ENDING_NOTE = "The loops were cut short to reach the code after them. That code was compared, but not timed."
 TRAINING_PHASES = ("an evaluation", "a second epoch", "a save")
 # With another random stream, dropout moves an output about as far, within this factor.
 DROPOUT_EFFECT = 3.0
@@ -50,6 +56,7 @@ class _Mode:
     steps: int = FORCED_STEPS
     dropout_off: bool = False
     replay: bool = False
+    cut: bool = False  # whether the loops around the step end after the usual steps
 
 
 _Outcome = tuple[Parity, Record, Record]  # with the original's record and the edit's
@@ -67,6 +74,7 @@ class ParityCheck:
     ) -> None:
         """`watch` are the files that candidates may edit. An edit is traced only in its own files."""
         self._bench, self._watch, self._tolerances = bench, set(watch), tolerances or {}
+        self._cannot_end = False
         self._latest: Record | None = None  # of the latest edit, in the usual mode
         self._originals: dict[tuple[_Mode, int], Record] = {}
         self._shorten, self._kept, self._is_recalled = True, kept, False
@@ -130,6 +138,35 @@ class ParityCheck:
             replace(parity, not_reached=not_reached, planned_steps=expected.planned_steps),
             expected,
             actual,
+        )
+
+    def run_to_the_end(self, proposals: Sequence[Proposal], doing: str, level: str) -> _Outcome | None:
+        """For a changed line after the job's loops. None if the original cannot be brought there."""
+        mode = _Mode(ENDING_STEPS, replay=level == "behaviour", cut=True)
+        usual, edits = (
+            self._original(_Mode(replay=mode.replay)),
+            {each.file: each.after for each in proposals},
+        )
+        if self._cannot_end or "the end of the job" in usual.reached or not self._cuts({}):
+            return None
+        try:
+            expected = self._original(mode)
+        except JobError:  # what follows the loop may count on its length
+            self._cannot_end = True
+            return None
+        actual = self._record(f"{doing} to the end", edits, mode, norms=expected.norms, watch=sorted(edits))
+        parity = self._compare(mode, expected, actual, level, edits, doing)
+        phases = (*TRAINING_PHASES * expected.trains, "the end of the job")
+        not_reached = tuple(each for each in phases if each not in expected.reached)
+        return replace(parity, notes=(*parity.notes, ENDING_NOTE), not_reached=not_reached), expected, actual
+
+    def _cuts(self, edits: Edits) -> Edits:
+        """The lines of a step are the original's, or with edits, those of the edit that has just been run."""
+        known = self._latest if edits and self._latest else next(iter(self._originals.values()))
+        files = {**self._bench.base, **edits}
+        return cut_short(
+            known.horizon.get("stack", ()),
+            lambda file: files.get(file) or revisions.on_disk(self._bench.job.root, file),
         )
 
     def _compare(
@@ -198,30 +235,50 @@ class ParityCheck:
     def _record(self, doing: str, edits: Edits, mode: _Mode, records: bool = False, **plan: Any) -> Record:
         replay = {"folder": str(self._batches(mode)), "records": records}
         plan = {"seed": 1, **plan, "dropout_off": mode.dropout_off}
-        plan.update(shorten=self._shorten and mode.steps == FORCED_STEPS, replay=mode.replay and replay)
-        return record(self._bench, doing, edits, mode.steps, **plan)
+        is_short = mode.cut or mode.steps == FORCED_STEPS
+        plan.update(shorten=self._shorten and is_short, replay=mode.replay and replay)
+        if not mode.cut:
+            return record(self._bench, doing, edits, mode.steps, **plan)
+        job = self._bench.job
+        timeout_s = job.timeout_s or ENDING_S + 3 * self._bench.startup_ns / 1e9
+        bench = replace(self._bench, job=replace(job, timeout_s=timeout_s))
+        return record(bench, doing, {**edits, **self._cuts(edits)}, mode.steps, cut=FORCED_STEPS, **plan)
 
 
 def check_all(
     checks: Sequence[ParityCheck], proposals: Sequence[Proposal], doing: str, level: str = "rounding"
 ) -> Parity:
     """The job and each variant must pass. A changed line must have run in one of them."""
-    outcomes, missed = list[_Outcome](), None
-    for check, longer in (*((each, False) for each in checks), (checks[0], True)):
-        if longer and not (missed := _missed(proposals, outcomes)):
-            break
-        # A file that is never loaded will not be by more steps.
-        if longer and not any(actual.lines for _, _, actual in outcomes):
-            break
-        outcomes.append(check.run(proposals, doing, level, longer))
-        if not outcomes[-1][0].ok:
-            return outcomes[-1][0]
-        missed = _missed(proposals, outcomes) if longer else None
+    outcomes: list[_Outcome] = []
+    for outcome in _runs(checks, proposals, doing, level, outcomes):
+        if not outcome[0].ok:
+            return outcome[0]
+        outcomes.append(outcome)
+    missed = _missed(proposals, outcomes)
     notes = tuple(dict.fromkeys(note for parity, _, _ in outcomes for note in parity.notes))
     not_reached = tuple(
         each for each in outcomes[0][0].not_reached if all(each in one[0].not_reached for one in outcomes)
     )
     return replace(outcomes[0][0], ok=not missed, unverified=missed, notes=notes, not_reached=not_reached)
+
+
+def _runs(
+    checks: Sequence[ParityCheck],
+    proposals: Sequence[Proposal],
+    doing: str,
+    level: str,
+    so_far: Sequence[_Outcome],
+) -> Iterator[_Outcome]:
+    yield from (each.run(proposals, doing, level) for each in checks)
+    # A file that is never loaded will not be by more steps.
+    if not (missed := _missed(proposals, so_far)) or not any(actual.lines for _, _, actual in so_far):
+        return
+    # A run that reaches no more of the edit than before is no evidence, and gets no note.
+    ending = checks[0].run_to_the_end(proposals, doing, level)
+    if ending and _missed(proposals, [*so_far, ending]) != missed:
+        yield ending
+    if _missed(proposals, so_far):
+        yield checks[0].run(proposals, doing, level, longer=True)
 
 
 def _missed(proposals: Sequence[Proposal], outcomes: Sequence[_Outcome]) -> str | None:

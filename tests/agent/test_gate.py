@@ -225,3 +225,28 @@ def test_an_edit_must_repay_its_start_up_and_keep_to_the_budget(project, monkeyp
     monkeypatch.setattr(gate, "measure", lambda *_: Timing(Speedup(2, 1.9, 2.1), before, after))
     result = gate.Gate(bench_for(project, JOB), contract=budget).time([], edit(), "")
     assert (result.name, result.timing.break_even_steps) == (verdict, 600)
+
+
+def test_code_after_a_long_loop_is_reached_and_its_result_compared(project):
+    source = """
+        import torch
+        model, scores = torch.nn.Linear(4, 2), torch.empty(0, 2)
+        for step in range(100_000):
+            scores = torch.cat([scores, model(torch.randn(3, 4)).detach()])
+        best = scores.argmax()
+    """
+    check = ParityCheck(bench_for(project, source, signal=("module", 0)))
+
+    def joined(parts):
+        replacements = [
+            (
+                "scores = torch.cat([scores, model(torch.randn(3, 4)).detach()])",
+                "parts += [model(torch.randn(3, 4)).detach()]",
+            ),
+            ("for step", "parts = []\nfor step"),
+            ("best =", f"scores = torch.cat({parts})\nbest ="),
+        ]
+        return check_all([check], edit(*replacements, source=source), "")
+
+    assert joined("parts").notes == (sameness.ENDING_NOTE,)
+    assert "at the end of" in joined("parts[::-1]").first_difference

@@ -15,7 +15,7 @@ import torch
 
 from .project import PROBE_FOLDER
 
-SAME_LENGTH = ("enumerate", "tqdm", "reversed", "iter", "track", "progress_bar")
+SAME_LENGTH = ("enumerate", "tqdm", "reversed", "iter", "track", "progress_bar", "__flopsan_few__")
 PURE = ("len", "int", "min", "max", "round")
 SAVING = re.compile(r"save|checkpoint|ckpt", re.IGNORECASE)
 LATER_STEPS = (10, 100, 1_000, 10_000, 100_000)

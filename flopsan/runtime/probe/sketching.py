@@ -12,6 +12,7 @@ import torch
 
 from . import batches, horizon, private, virtual
 from .dropout import Dropout
+from .ending import Ending
 from .forcing import Forcing
 from .hooks import Call, EndOfEpoch, Scaled, is_batch
 from .imports import after_import
@@ -41,6 +42,8 @@ class Sketching(Forcing):
         self._inner_left = 0
         self._sampled: set[int] = set()
         self._is_wound_up = self._has_looked_ahead = False
+        cut = self.plan.get("cut")
+        self._ending = Ending(lambda: self._step >= cut) if cut else None
 
     def begin(self) -> None:
         self._dropout.install()
@@ -230,7 +233,11 @@ class Sketching(Forcing):
 
     def _look_ahead(self) -> None:
         self._has_looked_ahead, ahead = True, horizon.horizon()
-        self.journal.write("horizon", **ahead)
+        project = self.process.project
+        stack = [
+            [project[each.f_code.co_filename], each.f_lineno] for each in project.frames(sys._getframe())
+        ]
+        self.journal.write("horizon", **ahead, stack=stack)
         for number, scheduler in enumerate(self._schedulers, 1):
             self._facts[f"schedule {number}"] = horizon.schedule(scheduler)
         if self.plan.get("shorten") and self._owned:
@@ -277,6 +284,8 @@ class Sketching(Forcing):
         if not self._is_wound_up:
             if self._forced:
                 self._record_state()
+                for name, value in self._ending.variables() if self._ending else ():
+                    self._record("output", name, value, optional=True)
             self._wind_up()
         if self._sketches:
             self._flush()
