@@ -73,9 +73,9 @@ JOBS = {
     "convolutions": convolutions,
     "decoder moved to the GPU and back": offloading,
     "Llama training, 4 layers of 256": llama_training(256, 4, 64),
-    "Llama training, 12 layers of 64": llama_training(64, 12, 16),
+    "Llama training, 24 layers of 64": llama_training(64, 24, 16),
     "Llama generate, 4 layers of 1024": llama_generating(1024, 4),
-    "Llama generate, 4 layers of 64": llama_generating(64, 4),
+    "Llama generate, 8 layers of 64": llama_generating(64, 8),
 }
 
 

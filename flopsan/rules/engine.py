@@ -67,7 +67,7 @@ class Diagnosis:
     judged: tuple[Judged, ...]
     warnings: tuple[str, ...]
     notes: Mapping[str, Any]  # by rule, for comparing ranks
-    minor: tuple[Finding, ...] = ()  # too small for a report, but with a rewrite: several may add up
+    minor: tuple[Finding, ...] = ()  # too small or unsure for a report, but with a rewrite to try
 
 
 def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding] = ()) -> Diagnosis:
@@ -84,9 +84,13 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
     minor: list[Finding] = []
     claims = Claims(profile, rules, suspects)
     for rule in rules:
-        seen_ns, twins, excuse, own = 0.0, Counter[str](), None, []
+        seen_ns, twins, excuse, own, guesses = 0.0, Counter[str](), None, [], []
         for claim in sorted(claims.of(rule), key=_position):
             granted = unclaimed[claim.slices] * claim.shares
+            if claim.is_guess:
+                if granted.sum() >= _least_ns(profile, claim):
+                    guesses.append(_finding(profile, rule, claim, granted, twins.copy()))
+                continue
             unclaimed[claim.slices] -= granted
             cost_ns = float(granted.sum())
             seen_ns, excuse = seen_ns + cost_ns, excuse or claim.excuse
@@ -95,7 +99,8 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
                 own.append(_finding(profile, rule, claim, granted, twins))
             elif claim.rewrite and cost_ns >= MINOR_SHARE * total_ns:
                 minor.append(_finding(profile, rule, claim, granted, twins.copy()))
-        if not own and claims.can_clear(rule):
+        minor += guesses
+        if not own and not guesses and claims.can_clear(rule):
             if seen_ns >= SPREAD_SHARE * total_ns:
                 excuse = f"{units.percent(seen_ns / total_ns)}, spread over many lines"
             cleared.append(Cleared(rule.name, rule.subject or rule.name, seen_ns / total_ns, excuse))

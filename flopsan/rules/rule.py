@@ -42,6 +42,7 @@ class Claim:
     confidence: str = "high"
     excuse: str | None = None  # why a pattern that is there costs nothing here
     smallest_share: float = 0.02  # below this it is within what sampling can tell, and not worth an edit
+    is_guess: bool = False  # only a trial can tell its gain, so `optimize` tries it and no report shows it
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ from flopsan.rules import (
     Suspicion,
     Trace,
 )
-from flopsan.rules.builtin.model_calls import lines_with, model_places
+from flopsan.rules.builtin.mentions import mentions
+from flopsan.rules.builtin.model_calls import model_places
 
 CLONING = {
     "SiLU": "silu",
@@ -53,7 +54,7 @@ def find(profile: Profile) -> Iterator[Claim]:
     # One claim for them all: each layer's part is small, and one edit removes them together.
     own = profile.slices_of(clones)
     stack = profile.costliest_stack(own)
-    made = lines_with(profile, rf"(?i)({'|'.join(CLONING)}|hardtanh)\b.*(inplace|True)|inplace\s*=\s*True")
+    made = mentions(profile, rf"(?i)({'|'.join(CLONING)}|hardtanh)\b.*(inplace|True)|inplace\s*=\s*True")
     yield Claim(
         own,
         profile.place(stack),

@@ -30,7 +30,7 @@ from flopsan.rules import (
     last_name,
     units,
 )
-from flopsan.rules.mentions import configurations, mentions
+from flopsan.rules.builtin.mentions import configurations, mentions
 from flopsan.rules.tables import (
     LOADER,
     LOST,

@@ -5,8 +5,8 @@ not shown by default.
 
 In a run on a GPU, from 5%: the gaps of under a millisecond in which the GPU waits for a launch.
 
-In a run on the CPU, from 15%: a model that is not compiled, and runs many elementwise ops and reductions.
-The cost is an estimate: half of the model's time outside products, convolutions and attention.
+On the CPU only a trial can tell what compiling gives. So it is no finding, but `optimize` tries it on a model
+that runs many elementwise ops, and spends 30% of a step outside products, convolutions and attention.
 
 Compile the hot module in place, with `module.compile()`, so that checkpoint keys gain no prefix. Or use CUDA
 graphs, or a larger batch.
@@ -32,7 +32,8 @@ from flopsan.rules import (
     how_often,
     units,
 )
-from flopsan.rules.builtin.model_calls import lines_with, model_places
+from flopsan.rules.builtin.mentions import mentions
+from flopsan.rules.builtin.model_calls import model_places
 from flopsan.rules.tables import MOST, NONE, Ids, changes, common_stack, positions
 
 # Dispatching an op takes tens of microseconds, and a module's Python a few hundred. More is other work.
@@ -63,7 +64,7 @@ def find(profile: Profile) -> Iterator[Claim]:
 
 def _unfused(profile: Profile) -> Iterator[Claim]:
     events, slices = profile.events, profile.slices
-    if not profile.live or profile.has("compiled") or lines_with(profile, r"torch\.jit\.(script|trace)"):
+    if not profile.live or profile.has("compiled") or mentions(profile, r"torch\.jit\.(script|trace)"):
         return
     ops = profile.ops[(events.module[profile.ops] != "") & (events.phase[profile.ops] == "forward")]
     count = profile.count(ops[events.name[ops].matches(ARITHMETIC)])
@@ -83,6 +84,7 @@ def _unfused(profile: Profile) -> Iterator[Claim]:
         rewrite="compile",
         confidence="medium",
         smallest_share=SMALLEST_CPU_SHARE,
+        is_guess=True,
     )
 
 

@@ -33,7 +33,7 @@ from flopsan.rules import (
     how_often,
     last_name,
 )
-from flopsan.rules.mentions import configurations, mentions
+from flopsan.rules.builtin.mentions import configurations, mentions
 from flopsan.rules.tables import NONE, Float64, Ids, flat_shapes, joined, positions, spanning
 
 PRODUCTS = {"aten::bmm": slice(0, 2), "aten::baddbmm": slice(1, 3)}  # and where their factors are

@@ -5,8 +5,8 @@ model, so it is not shown by default.
 
 In a run on a GPU: the conversions' kernels.
 
-In a run on the CPU, from 10%: oneDNN's convolutions, in a project that never names `channels_last`. oneDNN
-converts inside the op, so the cost is an estimate: a quarter of the convolutions, batch norms and pooling.
+On the CPU, oneDNN converts inside the op, where no profile can price it. So it is no finding, but `optimize`
+tries the rewrite where convolutions, batch norms and pooling take 40% of a step.
 
 Move the model and its input to `memory_format=torch.channels_last`. A later `.view` may then need to be a
 `.reshape`.
@@ -27,7 +27,8 @@ from flopsan.rules import (
     Trace,
     how_often,
 )
-from flopsan.rules.builtin.model_calls import lines_with, model_places
+from flopsan.rules.builtin.mentions import mentions
+from flopsan.rules.builtin.model_calls import model_places
 from flopsan.rules.tables import Ids, common_stack, events_by_statement, flat_shapes
 
 ADVICE = "Move the model and its input to memory_format=torch.channels_last."
@@ -49,7 +50,7 @@ def find(profile: Profile) -> Iterator[Claim]:
             count,
             rewrite="channels-last",
         )
-    elif not profile.on_gpu and profile.has("source") and not lines_with(profile, "channels_last"):
+    elif not profile.on_gpu and profile.has("source") and not mentions(profile, "channels_last"):
         yield from _on_cpu(profile)
 
 
@@ -71,6 +72,7 @@ def _on_cpu(profile: Profile) -> Iterator[Claim]:
             rewrite="channels-last",
             confidence="medium",
             smallest_share=SMALLEST_CPU_SHARE,
+            is_guess=True,
         )
 
 
@@ -80,7 +82,7 @@ def _places(profile: Profile, own: Ids) -> list[Place | None]:
     views = profile.ops[events.name[profile.ops].isin(("aten::view", "aten::view_as"))]
     views = views[events.shapes[views].where(lambda text: any(len(each) > 2 for each in flat_shapes(text)))]
     places = [place for place, _ in events_by_statement(profile, views) if place]
-    return model_places(profile, common_stack(profile, own), places + lines_with(profile, r"\.view(_as)?\("))
+    return model_places(profile, common_stack(profile, own), places + mentions(profile, r"\.view(_as)?\("))
 
 
 def check(code: Code) -> Iterator[Suspicion]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -51,16 +50,3 @@ def model_places(profile: Profile, stack: int, others: Sequence[Place] = ()) -> 
     named = {each.file for each in (place, *calls, *callers[-1:]) if each}
     files = {each.file: each for each in (*callers, *others)[::-1] if each.file not in named}
     return [place, *[*calls, *files.values(), *others][: MOST_RELATED - 1], *callers[-1:]]
-
-
-def lines_with(profile: Profile, pattern: str) -> list[Place]:
-    """The statements that match. Each file's first comes before any file's second."""
-    search = re.compile(pattern).search
-    found = [
-        (rank, profile.statement(file, number))
-        for file, source in profile.sources.items()
-        for rank, number in enumerate(
-            at for at, line in enumerate(source.lines, 1) if search(line.partition("#")[0])
-        )
-    ]
-    return [place for _, place in sorted(found, key=lambda each: each[0])]

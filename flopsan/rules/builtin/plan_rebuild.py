@@ -34,7 +34,7 @@ from flopsan.rules import (
     how_often,
     units,
 )
-from flopsan.rules.builtin.model_calls import lines_with
+from flopsan.rules.builtin.mentions import mentions
 from flopsan.rules.tables import (
     LOST,
     NONE,
@@ -96,7 +96,7 @@ def modelled(profile: Profile) -> Iterator[Claim]:
             steps = len(set(events.step[own].tolist()))
             if (steps if profile.recording.signal else len(own) // FEWEST_WHOLE) < FEWEST_SHAPES:
                 continue
-            switches = lines_with(profile, SWITCH) if reason == "benchmark" else []
+            switches = mentions(profile, SWITCH) if reason == "benchmark" else []
             yield Claim(
                 profile.slices_of(own),
                 place,
@@ -126,7 +126,7 @@ def _slow_first_calls(profile: Profile) -> Iterator[Claim]:
         )
         advice = next((text for part, text in ADVICE.items() if part in name), "Pad")
         tunes = profile.on_gpu and "conv" in name
-        switches = lines_with(profile, SWITCH) if tunes else []
+        switches = mentions(profile, SWITCH) if tunes else []
         inside = profile.slices_of(own)
         if not tunes:  # a convolution's trial kernels are lost time too
             inside = inside[profile.slices.state[inside].isin(LOST)]

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from flopsan.rules import Claim, Code, Profile, Rule, Simulator, Suspicion, Trace, dotted, how_often
-from flopsan.rules.builtin.model_calls import lines_with
+from flopsan.rules.builtin.mentions import mentions
 from flopsan.rules.builtin.transfers import moves
 from flopsan.rules.tables import LOST, NONE, by_statement, positions
 
@@ -43,7 +43,7 @@ def find(profile: Profile) -> Iterator[Claim]:
             yield Claim(compiling, None, "", excuse="only the first compilation")
     graphs = len({found[1] for found in regions.values()})
     breaks = f" The model runs as {graphs} graphs; TORCH_LOGS=graph_breaks says why." if graphs > 1 else ""
-    calls = lines_with(profile, r"torch\.compile\b|@compile\b|(?<!\bre\.)\bcompile\(")
+    calls = mentions(profile, r"torch\.compile\b|@compile\b|(?<!\bre\.)\bcompile\(")
     for own, stack in by_statement(profile, compiling):
         samples = profile.samples
         waited = (samples.phase == "compile") & np.isin(

@@ -16,7 +16,8 @@ import re
 from collections.abc import Iterator
 
 from flopsan.rules import Claim, Code, Profile, Rule, Simulator, Suspicion, Trace, last_name
-from flopsan.rules.builtin.model_calls import lines_with, model_places
+from flopsan.rules.builtin.mentions import mentions
+from flopsan.rules.builtin.model_calls import model_places
 from flopsan.rules.tables import Ids, by_statement, common_stack, flat_shapes, positions, short
 
 FLOAT32 = re.compile(
@@ -44,7 +45,7 @@ def find(profile: Profile) -> Iterator[Claim]:
         kernel, stack = _costliest(profile, own), common_stack(profile, own)
         old = NO_TF32.search(profile.recording.machine.get("gpu") or "") or names.startswith("volta_").any()
         tf32 = "" if old else 'Allow TF32 with torch.set_float32_matmul_precision("high"), or '
-        place, *related = model_places(profile, stack, lines_with(profile, SWITCHES)[:2])
+        place, *related = model_places(profile, stack, mentions(profile, SWITCHES)[:2])
         yield Claim(
             own,
             place,

@@ -31,7 +31,7 @@ from flopsan.rules import (
     Trace,
     Value,
 )
-from flopsan.rules.mentions import mentions
+from flopsan.rules.builtin.mentions import mentions
 from flopsan.rules.tables import NONE, OPTIMIZER_STEP, Ids, Setting, combined, flat_shapes, split
 
 # For each optimizer that has a fused kernel, how many of the unfused passes that kernel costs.

@@ -21,6 +21,7 @@ class Project(dict[str, "str | None"]):
         self._roots = [os.path.join(root, "") for root in roots]
         self._standard_library = os.path.join(os.path.dirname(os.__file__), "")
         self._numbers: dict[tuple[int, CodeType, str, int], int] = {}
+        self._known: dict[tuple[tuple[int, int], ...], tuple[int, list[CodeType]]] = {}
         self.stacks: list[tuple[int, str, int, str]] = []  # caller's number or -1, file, line, function
 
     def __missing__(self, filename: str) -> str | None:
@@ -57,10 +58,18 @@ class Project(dict[str, "str | None"]):
 
     def stack(self, frame: FrameType | None = None) -> int:
         """The number of the stack at `frame` (by default, here), or -1 if no project code is on it."""
-        number = -1
-        for each in self.frames(frame or sys._getframe()):
-            number = self.number(number, each.f_code, each.f_lineno or each.f_code.co_firstlineno)
-        return number
+        frames = self.frames(frame or sys._getframe())
+        # To hash a code object, or to find its line, takes as long as a small op.
+        key = tuple([(id(each.f_code), each.f_lasti) for each in frames])
+        if key not in self._known:
+            number = -1
+            for each in frames:
+                number = self.number(number, each.f_code, each.f_lineno or each.f_code.co_firstlineno)
+            self._known[key] = (
+                number,
+                [each.f_code for each in frames],
+            )  # held, so that their ids stay theirs
+        return self._known[key][0]
 
     def loaded_files(self) -> list[str]:
         """The file names of the project's modules that have been imported."""

@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import re
 
-from flopsan.analyzer.profile import Place, Profile
+from flopsan.rules import Place, Profile
 
 _CONFIGURATION = re.compile(r"conf|cfg|setting|arg|opt(s|ions?)\b|param|const|default|cli\b", re.I)
 _BUILDS_MODELS = re.compile(r"model|net|build|factory", re.I)
 
 
 def mentions(profile: Profile, pattern: str) -> list[Place]:
-    """The statements in which a pattern occurs outside a comment."""
+    """The statements that match outside a comment. Each file's first comes before any file's second."""
     search = re.compile(pattern).search
-    found = (
-        profile.statement(file, number)
+    found = [
+        (rank, profile.statement(file, number))
         for file, source in profile.sources.items()
-        for number, line in enumerate(source.lines, 1)
-        if search(line.partition("#")[0])
-    )
-    return list(dict.fromkeys(found))
+        for rank, number in enumerate(
+            at for at, line in enumerate(source.lines, 1) if search(line.partition("#")[0])
+        )
+    ]
+    return list(dict.fromkeys(place for _, place in sorted(found, key=lambda each: each[0])))
 
 
 def configurations(profile: Profile, with_models: bool = False) -> list[Place]:
