@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from flopsan.agent.analysis import Analysis
+    from flopsan.agent.brief import Brief
     from flopsan.agent.check import Check
     from flopsan.agent.init import Ask, Initialization
     from flopsan.agent.judging import Judge
@@ -28,11 +29,13 @@ if TYPE_CHECKING:
     from flopsan.agent.preview import Preview
     from flopsan.agent.settings import Choice
     from flopsan.agent.verify import Verification
+    from flopsan.analyzer.query import Answer
 
 __all__ = [
     "FlopsanError",
     "JobError",
     "analyze",
+    "brief",
     "check",
     "fix",
     "graph",
@@ -158,6 +161,9 @@ def optimize(
     apply: bool = False,
     branch: str | None = None,
     resume: bool = True,
+    agent: str | None = None,
+    agent_tries: int | None = None,
+    agent_time: str | None = None,
     select: Sequence[str] = (),
     ignore: Sequence[str] = (),
     packs: Sequence[_Path] = (),
@@ -167,8 +173,10 @@ def optimize(
 ) -> Optimization:
     """Analyze a job, rewrite it, and keep what passes the gate. The options are those of `analyze`."""
     from flopsan.agent.contract import contract_of, duration_s
+    from flopsan.agent.delegation import agent_options
     from flopsan.agent.optimize import Request, optimize_job
 
+    delegate = agent_options(agent, agent_tries, agent_time)
     job = _job(script, args, steps, skip, **options)
     contract = contract_of((choice := _choice(job.root, ())).at(choice.root).settings)
     contract = replace(
@@ -178,7 +186,7 @@ def optimize(
         time_budget_s=duration_s("--time-budget", time_budget) if time_budget else contract.time_budget_s,
     )
     judge = _judge(job.root, select, ignore, packs, True, options.get("cwd", "."))
-    return optimize_job(Request(job, contract, judge, steps, skip, progress), apply, branch, resume)
+    return optimize_job(Request(job, contract, judge, steps, skip, progress, delegate), apply, branch, resume)
 
 
 def log(run: _Path | None = None, *, cwd: _Path = ".") -> dict[str, Any]:
@@ -186,6 +194,24 @@ def log(run: _Path | None = None, *, cwd: _Path = ".") -> dict[str, Any]:
     from flopsan.agent.ledger import read_log
 
     return read_log(None if run is None else os.fspath(run), Path(cwd))
+
+
+def brief(
+    finding: str | int = 1,
+    run: _Path | None = None,
+    *,
+    packs: Sequence[_Path] = (),
+    trust_packs: bool = False,
+    cwd: _Path = ".",
+) -> Brief:
+    """What an agent needs to fix one finding of a run, named by its number, its id or FILE:LINE."""
+    from flopsan.agent.briefing import brief_in, root_of_run
+    from flopsan.agent.contract import contract_of
+
+    graph(folder := _run(run, cwd), cwd=cwd)  # a trace's is built on demand
+    choice = _choice(root_of_run(folder), ())
+    contract = contract_of(choice.at(choice.root).settings)
+    return brief_in(folder, str(finding), contract, _catalogue(choice, packs, trust_packs, cwd))
 
 
 def init(
@@ -307,6 +333,27 @@ def table(name: str, run: _Path | None = None, *, cwd: _Path = ".") -> pd.DataFr
     if name not in TABLE_NAMES:
         raise FlopsanError(f"There is no table {name}. The tables are {', '.join(TABLE_NAMES)}.")
     return query(f"FROM {name}", run, cwd=cwd)
+
+
+def _answer(
+    run: _Path | None,
+    limit: int | None,
+    progress: _Progress,
+    sql: str = "",
+    name: str | None = None,
+    rank: int | None = None,
+) -> Answer:
+    """The first rows of a query, or of the view that is named."""
+    from flopsan.analyzer.query import ask
+    from flopsan.analyzer.views import find_view
+
+    if_empty = None
+    if name is not None:
+        sql, if_empty = find_view(name).sql, find_view(name).if_empty
+    if rank is not None:
+        sql, if_empty = f"FROM ({sql}) WHERE rank = {rank:d}", f"The view has nothing for rank {rank}."
+    answer = ask(_run(run, ".", progress), sql, limit)
+    return answer if answer.rows else replace(answer, note=answer.note or if_empty)
 
 
 def _places(paths: _Path | Sequence[_Path], cwd: _Path) -> list[Path]:

@@ -34,7 +34,10 @@ class Tree:
     edits: Mapping[str, bytes] = field(default_factory=dict)
 
     def read(self, file: str) -> bytes:
-        return self.edits[file] if file in self.edits else read_file(self.root, file)
+        """A file that is not there is empty."""
+        if file in self.edits:
+            return self.edits[file]
+        return read_file(self.root, file) if os.path.lexists(self.root / file) else b""
 
     def with_proposals(self, proposals: Iterable[Proposal]) -> Tree:
         return Tree(

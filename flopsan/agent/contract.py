@@ -51,6 +51,7 @@ class Contract:
     repeatable: bool = False
     variants: tuple[str, ...] = ()
     tests: tuple[str, ...] = ()
+    diff_lines: int | None = None  # added and removed, by one change
 
     def allows(self, file: str) -> bool:
         """Whether a file, named from the project's top, may be edited. The last fitting pattern decides."""
@@ -83,6 +84,7 @@ def contract_of(settings: Settings) -> Contract:
         repeatable=settings.repeatable,
         variants=tuple(settings.variants),
         tests=tuple(settings.tests),
+        diff_lines=settings.diff_lines,
     )
 
 

@@ -26,6 +26,7 @@ KEYS: dict[str, tuple[str, object]] = {
     "job-steps": ("how many steps the real job has", 100_000),
     "explain": ("brief, normal or full", "normal"),
     "files": ("what may be edited, as in .gitignore", ["model/*.py"]),
+    "diff-lines": ("the most that one change may add and remove", 200),
     "level": ("the most that may change: exact, rounding, precision or behaviour", "rounding"),
     "tolerances": ("relative errors of outputs, gradients, updates and state", {"outputs": 0.001}),
     "host-memory": ("with no budget, memory may grow by about 15%", "32 GB"),

@@ -129,16 +129,25 @@ class Gate:
         """What one verdict takes, if the edit is sound."""
         return forecast.measured(self._benches, self._contract)
 
-    def judge(self, kept: Sequence[Proposal], edited: Sequence[Proposal], name: str, level: str) -> Verdict:
+    def judge(
+        self,
+        kept: Sequence[Proposal],
+        edited: Sequence[Proposal],
+        name: str,
+        level: str,
+        longer: bool = False,
+    ) -> Verdict:
         """Parity is against the original, so that errors cannot add up. Speed is against what is `kept`."""
-        if refusal := self.check(edited, name, level):
+        if refusal := self.check(edited, name, level, longer):
             return refusal
         try:
             return self.time(kept, edited, name, self.last_parity)
         except JobError as error:
             return Verdict("job-failed", str(error))
 
-    def check(self, edited: Sequence[Proposal], name: str, level: str) -> Verdict | None:
+    def check(
+        self, edited: Sequence[Proposal], name: str, level: str, longer: bool = False
+    ) -> Verdict | None:
         """All but speed and memory: scope, parity, repeatability and tests. None if the edit passes."""
         self.last_parity = None
         if refusal := out_of_scope(self._contract, edited):
@@ -146,7 +155,7 @@ class Gate:
         for check in self._checks:
             check.prepare(level, edited)  # a failure here is the job's own, and no verdict on the edit
         try:
-            parity = check_all(self._checks, edited, f"Checking {name}", level)
+            parity = check_all(self._checks, edited, f"Checking {name}", level, longer)
             if parity.ok and self._contract.repeatable:
                 again = self._checks[0].repeats(edited, f"Checking {name}", level)
                 parity = _with(parity, again.first_difference, again.notes)

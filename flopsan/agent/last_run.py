@@ -57,12 +57,12 @@ def last_run(root: Path) -> LastRun:
         analysis, seen = read_analysis(run, root), read_seen(run)
         if analysis.summary.devices and seen.device is None:
             seen = replace(seen, device="cuda")
-        current = (_at_its_line(each, root) for each in analysis.findings)
+        current = (at_its_line(each, root) for each in analysis.findings)
         return LastRun(root, run.name, analysis.findings, tuple(filter(None, current)), seen)
     return LastRun(root)
 
 
-def _at_its_line(finding: Finding, root: Path) -> Finding | None:
+def at_its_line(finding: Finding, root: Path) -> Finding | None:
     """Edits above it may have moved it."""
     if not (finding.file and finding.line and finding.source):
         return None

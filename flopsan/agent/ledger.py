@@ -17,6 +17,17 @@ from flopsan.runtime import store
 from flopsan.runtime.job import find_root
 from flopsan.runtime.schema import SCHEMA_VERSION
 
+RECENT_RUNS = 10
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What an agent did."""
+
+    edits: dict[str, bytes]
+    refusal: Verdict | None = None  # for what is known with no launch
+    is_last: bool = False  # whether the agent is not to be run again
+
 
 @dataclass
 class Ledger:
@@ -24,9 +35,10 @@ class Ledger:
     bench: dict[str, Any]  # how the job is run again
     finished: bool = False
     spent_s: float = 0.0
-    # Both by a digest of the question.
+    # These three by a digest of the question.
     verdicts: dict[str, Verdict | None] = field(default_factory=dict)
     diagnoses: dict[str, str | None] = field(default_factory=dict)  # a folder within the run
+    answers: dict[str, Answer] = field(default_factory=dict)
     durations_s: dict[str, float] = field(default_factory=dict)  # a running mean, for each kind of question
     warnings: list[str] = field(default_factory=list)
     candidates: list[dict[str, Any]] = field(default_factory=list)
@@ -61,6 +73,15 @@ def unfinished(root: Path, identity: str) -> tuple[Path, Ledger] | None:
                 ledger = msgspec.convert(document, Ledger)
                 return None if ledger.finished else (run, ledger)
     return None
+
+
+def recent_candidates(root: Path) -> list[dict[str, Any]]:
+    """Of the latest runs of `optimize`, the oldest first."""
+    found = []
+    for run in reversed(_with_ledgers(root)[:RECENT_RUNS]):
+        with contextlib.suppress(FlopsanError):
+            found += store.read_document(run, "ledger").get("candidates", ())
+    return found
 
 
 def read_log(name: str | None, cwd: Path) -> dict[str, Any]:

@@ -14,8 +14,11 @@ from flopsan.agent.candidates import Rewrites, Tree, rewrites_for
 from flopsan.agent.contract import Contract
 from flopsan.agent.gate import NEEDS_GPU, NOT_TIMED, Verdict
 from flopsan.agent.ideas import Diagnosed, Idea, idea_of, stacked, widest
+from flopsan.agent.scope import too_large
 from flopsan.agent.timing import WORTH_A_PATCH
+from flopsan.agent.written import Written
 from flopsan.rewriters.engine import LEVELS
+from flopsan.rules.finding import Finding
 
 # After these verdicts one site may be to blame, so the sites of a rewrite are tried singly.
 WORTH_SPLITTING = ("parity-failed", "unverified", "job-failed", "over-budget")
@@ -26,6 +29,7 @@ MOST_OPTIONS = 3
 # An option that gives back this much of the predicted cost leaves too little for another to win.
 ENOUGH_OF_THE_COST = 0.75
 MOST_CANDIDATES = 60
+MOST_FOR_AN_AGENT = 5  # findings
 
 
 class OutOfTime(Exception):
@@ -58,7 +62,7 @@ class Trials(Protocol):
 
     def diagnose(self, tree: Tree) -> Diagnosed | None: ...
 
-    def judge(self, before: Tree, after: Tree, name: str, level: str) -> Verdict: ...
+    def judge(self, before: Tree, after: Tree, name: str, level: str, longer: bool) -> Verdict: ...
 
     def check(self, tree: Tree, name: str, level: str) -> Verdict | None: ...
 
@@ -69,6 +73,14 @@ class Trials(Protocol):
     def note(self, candidates: Sequence[Candidate], is_final: bool = False) -> None: ...
 
 
+class Agent(Protocol):
+    tries: int
+    is_spent: bool
+
+    def write(self, basis: Diagnosed, candidates: Sequence[Candidate]) -> tuple[Idea, Verdict | None]:
+        """An edit for the one finding of `basis`, and its refusal if that needs no launch."""
+
+
 @dataclass
 class Loop:
     trials: Trials
@@ -76,6 +88,7 @@ class Loop:
     contract: Contract
     original: Diagnosed
     is_timed: bool = True  # on the virtual GPU findings have an order and no share, and counts have no noise
+    agent: Agent | None = None
     candidates: list[Candidate] = field(default_factory=list)
     final: Verdict | None = None
     untried: list[Idea] = field(default_factory=list)  # for want of time
@@ -85,6 +98,7 @@ class Loop:
         self.latest, self.tree = self.original, self.original.tree
         self._tried: dict[tuple[str, ...], list[Candidate]] = {}
         self._ideas = self._ideas_of(self.latest)
+        self._delegated: set[str] = set()
 
     @property
     def kept(self) -> list[Candidate]:
@@ -92,7 +106,7 @@ class Loop:
 
     def run(self) -> None:
         try:
-            while self._try_new() or self._try_again() or self._try_together():
+            while self._try_new() or self._try_again() or self._try_together() or self._try_agent():
                 self.trials.note(self.candidates)
                 self._move_to(self.latest.on(self.tree))
                 if diagnosed := self.trials.diagnose(self.tree):
@@ -150,7 +164,9 @@ class Loop:
         if LEVELS.index(idea.level) > LEVELS.index(self.contract.level):
             return f"pass --level {idea.level} to allow it"
         outside = [each.file for each in idea.proposals if not self.contract.allows(each.file)]
-        return f"the contract's `files` leaves out {outside[0]}" if outside else None
+        if outside:
+            return f"the contract's `files` leaves out {outside[0]}"
+        return too_large(self.contract, idea.proposals)
 
     def _try_new(self) -> bool:
         least = PROVABLE_SHARE * self.is_timed
@@ -224,6 +240,34 @@ class Loop:
                 candidate = self._gate(self._pooled(sound), "together" if len(sound) > 1 else "first")
         return self._keep_the_best([candidate])
 
+    def _try_agent(self) -> bool:
+        """On the findings that no rewrite could fix, one at a time. A refusal goes back to it."""
+        for finding in filter(self._is_for_an_agent, self.latest.seen.findings):
+            if not self.agent or self.agent.is_spent or len(self._delegated) == MOST_FOR_AN_AGENT:
+                break
+            self._delegated.add(finding.id)
+            for attempt in ("first", *["again"] * (self.agent.tries - 1)):
+                idea, refusal = self.agent.write(self.latest.only([finding]), self.candidates)
+                candidate = self._record([idea], refusal, attempt) if refusal else self._gate([idea], attempt)
+                if self._keep_the_best([candidate]):
+                    return True
+                if self.agent.is_spent or candidate.verdict.name == NOT_TIMED:
+                    break
+        return False
+
+    def _is_for_an_agent(self, finding: Finding) -> bool:
+        is_costly = (finding.share or 0) >= PROVABLE_SHARE or finding.evidence == "modelled"
+        own = [
+            each
+            for each in self.candidates
+            if any(finding.id == one.id for idea in each.ideas for one in idea.findings)
+        ]
+        has_no_rewrite = (
+            all(each.verdict.name in WORTH_SPLITTING for each in own) if own else not finding.rewrite
+        )
+        is_allowed = bool(finding.source) and finding.id not in self._delegated
+        return is_costly and has_no_rewrite and is_allowed
+
     def _is_worth_pooling(self, ideas: Sequence[Idea]) -> bool:
         histories = [self._history(each) for each in ideas]
         were_pooled = all(any(each.attempt == "together" for each in history) for history in histories)
@@ -253,10 +297,11 @@ class Loop:
             raise OutOfTime
         if reason := self._forbidden(ideas[0]):
             return self._record(ideas, Verdict("out-of-scope", reason), attempt)
-        if not self.is_timed and ideas[0].level == "precision":
+        if not self.is_timed and ideas[0].level == "precision" and not isinstance(ideas[0], Written):
             return self._record(ideas, Verdict("unverified", NEEDS_GPU), attempt)
         name = "+".join(each.rewrite.name for each in ideas)
-        verdict = self.trials.judge(self.tree, ideas[-1].tree, name, self._level(ideas))
+        longer = isinstance(ideas[0], Written)  # or it could do less once the usual check has ended
+        verdict = self.trials.judge(self.tree, ideas[-1].tree, name, self._level(ideas), longer)
         wider = ideas[0].rewrite.otherwise if len(ideas) == 1 else None
         if (
             verdict.name == "parity-failed"
@@ -267,7 +312,7 @@ class Loop:
             if reason := self._forbidden(ideas[0]):
                 verdict = replace(verdict, name="out-of-scope", reason=f"{verdict.reason}; {reason}")
             else:
-                verdict = self.trials.judge(self.tree, ideas[0].tree, name, wider)
+                verdict = self.trials.judge(self.tree, ideas[0].tree, name, wider, longer)
         return self._record(ideas, verdict, attempt)
 
     def _record(self, ideas: Sequence[Idea], verdict: Verdict, attempt: str) -> Candidate:

@@ -17,6 +17,7 @@ from flopsan.agent.observations import digest
 from flopsan.agent.patches import Part, diff_of, parts_of
 from flopsan.agent.reproduction import Command
 from flopsan.agent.speedup import Speedup
+from flopsan.agent.written import Written
 from flopsan.rules.finding import Finding
 from flopsan.runtime.schema import SCHEMA_VERSION
 
@@ -183,7 +184,8 @@ def _write_text(path: Path, text: str) -> None:
 
 def remaining(loop: Loop, applied: bool) -> tuple[Finding, ...]:
     """What is left to do by hand, at its lines in the user's files."""
-    tried = {finding.id for each in loop.candidates for idea in each.ideas for finding in idea.findings}
+    settled = (each for each in loop.candidates if each.kept or not isinstance(each.ideas[0], Written))
+    tried = {finding.id for each in settled for idea in each.ideas for finding in idea.findings}
     findings = loop.latest.on(loop.tree if applied else loop.original.tree).seen.findings
     return tuple(
         replace(each, rewrite=None) for each in findings if not each.rewrite and each.id not in tried

@@ -15,12 +15,13 @@ from flopsan.agent.analysis import Analysis, read_analysis
 from flopsan.agent.bench import Bench, bench_of
 from flopsan.agent.candidates import Tree
 from flopsan.agent.contract import Contract
+from flopsan.agent.delegation import AgentOptions, Delegate
 from flopsan.agent.description import Context, commit_message
 from flopsan.agent.gate import Gate
 from flopsan.agent.job_analysis import analyze_edited, analyze_job
 from flopsan.agent.judging import Judge
 from flopsan.agent.ledger import Ledger, held, unfinished
-from flopsan.agent.loop import Loop
+from flopsan.agent.loop import MOST_FOR_AN_AGENT, Loop
 from flopsan.agent.observations import digest, read_seen
 from flopsan.agent.optimization import Entries, Optimization, not_timed, remaining, write_patches
 from flopsan.agent.patches import commit_trees
@@ -58,12 +59,14 @@ class Request:
     steps: int | None
     skip: int
     progress: Progress
+    agent: AgentOptions | None = None
 
     def identity(self) -> str:
         """A larger budget, or another depth of explanation, is still the same run."""
         contract = replace(self.contract, time_budget_s=None, explain="")
         job = (self.job.argv, self.job.cwd, self.job.marker, self.job.allow_write, self.job.virtual_gpu)
-        own = (flopsan.__version__, job, contract, self.judge.identity(), self.steps, self.skip)
+        agent = self.agent and (self.agent.command, self.agent.tries)
+        own = (flopsan.__version__, job, contract, self.judge.identity(), self.steps, self.skip, agent)
         return digest(ascii(own).encode())[:24]
 
 
@@ -134,10 +137,11 @@ def _loop(request: Request, run: Path, ledger: Ledger, variants: list[Job]) -> L
     facts = {**ledger.bench, "signal": ledger.bench["signal"] and tuple(ledger.bench["signal"])}
     bench = Bench(job=job, run=run, progress=progress, base=base, **facts)
     gate = Gate(bench, variants, [*original.edits], contract)
-    budget_s = contract.time_budget_s or max(
+    agent_s = MOST_FOR_AN_AGENT * request.agent.tries * request.agent.try_s if request.agent else 0
+    budget_s = contract.time_budget_s or agent_s + max(
         BUDGET_S, BUDGET_LAUNCHES * (bench.startup_ns + 100 * bench.step_ns) / 1e9
     )
-    if any(each.rewrite for each in diagnosed.seen.findings):
+    if any(each.rewrite or request.agent for each in diagnosed.seen.findings):
         progress(f"{gate.forecast()}. The loop may take {budget_s / 60:.3g} min.")
     analyze = partial(analyze_edited, job, request.steps, request.skip, judge, progress)
     trials = JobTrials(
@@ -149,7 +153,10 @@ def _loop(request: Request, run: Path, ledger: Ledger, variants: list[Job]) -> L
         ledger,
         budget_s,
     )
-    return Loop(trials, judge.catalogue.rewrites, contract, diagnosed, is_timed=not job.virtual_gpu)
+    agent = (
+        Delegate(request.agent, job, contract, judge.catalogue, trials, progress) if request.agent else None
+    )
+    return Loop(trials, judge.catalogue.rewrites, contract, diagnosed, not job.virtual_gpu, agent)
 
 
 def _result(request: Request, analysis: Analysis, loop: Loop, ledger: Ledger) -> Optimization:
@@ -185,14 +192,17 @@ def _with_branch(result: Optimization, loop: Loop, name: str) -> Optimization:
         [each.description for each in result.patches] if trees else [result.patch.with_suffix(".md")]
     )
     files = [each.file for each in differences(original, loop.tree)]
+
+    def contents(tree: Tree) -> dict[str, bytes]:
+        """Less the files that only a later change makes."""
+        return {file: tree.read(file) for file in files if file in tree.edits or (tree.root / file).exists()}
+
     commits = [
-        (commit_message(description.read_text(encoding="utf-8")), {file: tree.read(file) for file in files})
+        (commit_message(description.read_text(encoding="utf-8")), contents(tree))
         for description, tree in zip(descriptions, trees or [loop.tree], strict=True)
     ]
     check_branch(original.root, name)
-    base, *hashes = write_branch(
-        original.root, name, [(UNCOMMITTED, {file: original.read(file) for file in files}), *commits]
-    )
+    base, *hashes = write_branch(original.root, name, [(UNCOMMITTED, contents(original)), *commits])
     hashes = hashes if trees else hashes * len(result.patches)
     warning = f"The files that were changed had uncommitted edits, so {name} begins with a commit of those."
     return replace(

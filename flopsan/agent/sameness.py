@@ -246,11 +246,18 @@ class ParityCheck:
 
 
 def check_all(
-    checks: Sequence[ParityCheck], proposals: Sequence[Proposal], doing: str, level: str = "rounding"
+    checks: Sequence[ParityCheck],
+    proposals: Sequence[Proposal],
+    doing: str,
+    level: str = "rounding",
+    longer: bool = False,
 ) -> Parity:
-    """The job and each variant must pass. A changed line must have run in one of them."""
+    """The job and each variant must pass. A changed line must have run in one of them.
+
+    With `longer`, so must the steps that a timing covers.
+    """
     outcomes: list[_Outcome] = []
-    for outcome in _runs(checks, proposals, doing, level, outcomes):
+    for outcome in _runs(checks, proposals, doing, level, longer, outcomes):
         if not outcome[0].ok:
             return outcome[0]
         outcomes.append(outcome)
@@ -267,17 +274,18 @@ def _runs(
     proposals: Sequence[Proposal],
     doing: str,
     level: str,
+    longer: bool,
     so_far: Sequence[_Outcome],
 ) -> Iterator[_Outcome]:
     yield from (each.run(proposals, doing, level) for each in checks)
     # A file that is never loaded will not be by more steps.
-    if not (missed := _missed(proposals, so_far)) or not any(actual.lines for _, _, actual in so_far):
+    if (missed := _missed(proposals, so_far)) and not any(actual.lines for _, _, actual in so_far):
         return
     # A run that reaches no more of the edit than before is no evidence, and gets no note.
-    ending = checks[0].run_to_the_end(proposals, doing, level)
+    ending = missed and checks[0].run_to_the_end(proposals, doing, level)
     if ending and _missed(proposals, [*so_far, ending]) != missed:
         yield ending
-    if _missed(proposals, so_far):
+    if _missed(proposals, so_far) or (longer and "the end of the job" in so_far[0][0].not_reached):
         yield checks[0].run(proposals, doing, level, longer=True)
 
 

@@ -60,6 +60,7 @@ class Settings(msgspec.Struct, forbid_unknown_fields=True, rename="kebab"):
     time_budget: str | None = None
     repeatable: bool = False
     tests: list[str] = []
+    diff_lines: Annotated[int, msgspec.Meta(gt=0)] | None = None
 
 
 @dataclass(frozen=True)

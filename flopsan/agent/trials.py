@@ -11,7 +11,7 @@ from pathlib import Path
 from flopsan.agent.candidates import Tree
 from flopsan.agent.gate import Gate, Verdict
 from flopsan.agent.ideas import Diagnosed
-from flopsan.agent.ledger import Ledger
+from flopsan.agent.ledger import Answer, Ledger
 from flopsan.agent.loop import Candidate, OutOfTime
 from flopsan.agent.observations import digest, read_seen
 from flopsan.agent.sameness import Parity
@@ -78,9 +78,11 @@ class JobTrials:
                     self.ledger.warnings.append(f"The edited job could not be diagnosed again: {error}")
         return read_diagnosed(self.run / name, tree) if (name := known[key]) else None
 
-    def judge(self, before: Tree, after: Tree, name: str, level: str) -> Verdict:
+    def judge(self, before: Tree, after: Tree, name: str, level: str, longer: bool) -> Verdict:
         sides = (differences(self.original, before), differences(self.original, after))
-        verdict = self._ask("judge", level, (before, after), lambda: self.gate.judge(*sides, name, level))
+        verdict = self._ask(
+            "judge", level, (before, after), lambda: self.gate.judge(*sides, name, level, longer)
+        )
         assert verdict
         self.ledger.verdicts[self._key(f"check {level}", after)] = (
             None if verdict.parity and verdict.parity.ok else verdict
@@ -108,6 +110,16 @@ class JobTrials:
         return self.check(tree, "the result", level) or self.time(
             self.original, tree, "the result", "confirm"
         )
+
+    def consult(self, question: str, tree: Tree, ask: Callable[[float], Answer]) -> Answer:
+        """An agent's answer. `ask` is given the seconds that the budget has left for it."""
+        key = self._key(f"agent {question}", tree)
+        if key not in self.ledger.answers:
+            if (left_s := self._left_s(verdicts=1)) <= 0:
+                raise OutOfTime
+            with self._spending("agent"):
+                self.ledger.answers[key] = ask(left_s)
+        return self.ledger.answers[key]
 
     def note(self, candidates: Sequence[Candidate], is_final: bool = False) -> None:
         if is_final or len(candidates) >= len(self.ledger.candidates):  # or a resumed run is catching up
@@ -139,13 +151,18 @@ class JobTrials:
         return digest(ascii((question, versions)).encode())[:24]
 
     def _has_room(self, kind: str, verdicts: int = 0) -> bool:
-        """For a question of this kind, so many verdicts after it, and the final timing."""
-        durations = self.ledger.durations_s
-        verdict_s = durations.get("judge", DIAGNOSES_A_VERDICT * durations["diagnose"])
-        own_s = durations.get(kind, verdict_s * (1 if kind == "judge" else TIMING_SHARE))
+        usual_s = self._verdict_s() * (1 if kind == "judge" else TIMING_SHARE)
+        return self.ledger.durations_s.get(kind, usual_s) <= self._left_s(verdicts)
+
+    def _left_s(self, verdicts: int) -> float:
+        """Of the budget, with room for so many verdicts and the final timing."""
         return (
-            time.monotonic() - self._began_s + own_s + (verdicts + TIMING_SHARE) * verdict_s <= self.budget_s
+            self.budget_s - (time.monotonic() - self._began_s) - (verdicts + TIMING_SHARE) * self._verdict_s()
         )
+
+    def _verdict_s(self) -> float:
+        durations = self.ledger.durations_s
+        return durations.get("judge", DIAGNOSES_A_VERDICT * durations["diagnose"])
 
     @contextlib.contextmanager
     def _spending(self, kind: str) -> Iterator[None]:

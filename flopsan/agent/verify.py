@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +14,9 @@ from flopsan.agent.contract import Contract, contract_of
 from flopsan.agent.gate import Gate, Verdict, out_of_scope
 from flopsan.agent.originals import Originals
 from flopsan.agent.reproduction import Command
-from flopsan.agent.settings import SETTINGS_FILES, Settings, settings_in
+from flopsan.agent.scope import edited_contract, newly_imported, too_large
+from flopsan.agent.settings import SETTINGS_FILES, settings_in
+from flopsan.agent.shortcuts import adds_threshold
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime import revisions, store
@@ -76,36 +77,17 @@ def find_edit(root: Path, revision: str | None, patch: Path | None) -> Edit:
     }
     proposals = [Proposal(file, before[file], text, (), ()) for file, text in sorted(after.items())]
     if not patch:  # a new module that the edit imports is part of it
-        new = [file for file in revisions.untracked(root) if _is_newly_imported(file, proposals)]
+        versions = [(each.before, each.after) for each in proposals]
+        new = [file for file in revisions.untracked(root) if newly_imported(file, versions)]
         proposals += [Proposal(file, b"", revisions.on_disk(root, file), (), ()) for file in new]
-    settings = settings_in(root, before)
-    changed = [
-        name
-        for name in SETTINGS_FILES
-        if name in after and not _keeps(root, {**before, name: after[name]}, settings)
-    ]
     return Edit(
         base,
         tuple(proposals),
-        contract_of(settings),
-        changed[0] if changed else None,
+        contract_of(settings_in(root, before)),
+        edited_contract(root, before.__getitem__, after),
         patch and patch.absolute(),
         revision,
     )
-
-
-def _keeps(root: Path, files: revisions.Files, settings: Settings) -> bool:
-    try:
-        return settings_in(root, files) == settings
-    except FlopsanError:
-        return False
-
-
-def _is_newly_imported(file: str, proposals: Sequence[Proposal]) -> bool:
-    imports = re.compile(
-        rb"(?m)^\s*(from|import)\b.*\b%s\b" % re.escape(Path(file).stem.encode(errors="replace"))
-    )
-    return any(imports.search(each.after) and not imports.search(each.before) for each in proposals)
 
 
 def verify_edit(
@@ -124,6 +106,8 @@ def verify_edit(
         return Verification(job.label, files, level, Verdict("out-of-scope", reason))
     if refusal := out_of_scope(edit.contract, edit.proposals):
         return Verification(job.label, files, level, refusal)
+    if excess := too_large(edit.contract, edit.proposals):
+        return Verification(job.label, files, level, Verdict("out-of-scope", excess))
     if not files:
         return Verification(
             job.label, files, level, Verdict("no-change", "no tracked file differs from the original")
@@ -135,7 +119,7 @@ def verify_edit(
         kept = Originals(job, {**edit.base, **{each.file: each.before for each in edit.proposals}})
         gate = Gate(bench, variant_jobs, files, edit.contract, kept)
         progress(f"{gate.forecast()}.")
-        verdict = gate.judge([], edit.proposals, "the edit", level)
+        verdict = gate.judge([], edit.proposals, "the edit", level, adds_threshold(edit.proposals))
     finally:
         shutil.rmtree(run / BATCHES, ignore_errors=True)
     command = (

@@ -16,7 +16,7 @@ from flopsan.cli.output import emit, output_options
 # The flags that are keys of the contract. Their values are checked as the file's are, and not by click.
 KEYS = (
     *("goal", "job_steps", "explain", "files", "level", "tolerances", "host_memory", "device_memory"),
-    *("time_budget", "repeatable", "variants", "tests"),
+    *("time_budget", "repeatable", "variants", "tests", "diff_lines"),
 )
 
 
@@ -57,6 +57,9 @@ class _Dialogue(contextlib.ExitStack):
 )
 @click.option(
     "--files", metavar="GLOB", multiple=True, help="What may be edited; by default all. Repeatable."
+)
+@click.option(
+    "--diff-lines", type=int, metavar="N", help="The most lines that one change may add and remove."
 )
 @click.option(
     "--level",

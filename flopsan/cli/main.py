@@ -12,9 +12,10 @@ from typing import Any
 import click
 
 import flopsan
+from flopsan.cli.agent_commands import brief, mcp
 from flopsan.cli.init_command import init
 from flopsan.cli.job_options import JobCommand, gate_options, job_options
-from flopsan.cli.output import emit, output_options
+from flopsan.cli.output import as_json, emit, output_options
 from flopsan.cli.rewrite_commands import fix, log, optimize
 from flopsan.cli.rule_options import rule_options
 from flopsan.cli.source_commands import check, rules
@@ -64,7 +65,7 @@ def main() -> None:
 @click.option("--max-bytes", metavar="SIZE", help="The same for the bytes that a step copies, as in 10MB.")
 @click.option("--source", metavar="DIR", help="For a trace: the checkout of the code that it recorded.")
 @rule_options
-@output_options("text", "json")
+@output_options("text", "json", "agent")
 def analyze(output_format: str, output: Path | None, **job: Any) -> None:
     """Rank what costs time, in a job or in a recorded trace.
 
@@ -82,8 +83,8 @@ def analyze(output_format: str, output: Path | None, **job: Any) -> None:
 
     with progress_display() as progress:
         analysis = api.analyze(progress=progress, **job)
-    if output_format == "json":
-        emit(analysis.to_json(), output)
+    if output_format != "text":
+        emit(as_json(analysis.to_json(), output_format), output)
     else:
         from flopsan.report.terminal import analysis_report
 
@@ -97,7 +98,7 @@ def analyze(output_format: str, output: Path | None, **job: Any) -> None:
 @click.option("--base", metavar="REV", help="The original.  [default: HEAD]")
 @job_options
 @gate_options
-@output_options("text", "json")
+@output_options("text", "json", "agent")
 def verify(output_format: str, output: Path | None, **job: Any) -> None:
     """Check that an edit computes the same and is faster.
 
@@ -109,19 +110,24 @@ def verify(output_format: str, output: Path | None, **job: Any) -> None:
 
     with progress_display() as progress:
         result = api.verify(progress=progress, **job)
-    emit(result.to_json() if output_format == "json" else verification_report(result), output)
+    emit(
+        verification_report(result) if output_format == "text" else as_json(result.to_json(), output_format),
+        output,
+    )
     sys.exit(int(result.verdict.name != "faster"))
 
 
 @main.command()
 @click.argument("run", required=False)
-@output_options("json")
+@output_options("json", "agent")
 def graph(run: str | None, output_format: str, output: Path | None) -> None:
     """Print a run's structure graph, with measured times. By default, the latest run's."""
     from flopsan import api
+    from flopsan.report.graph_part import graph_part
 
-    emit(api.graph(run), output)
+    whole = api.graph(run)
+    emit(whole if output_format == "json" else as_json(graph_part(whole), output_format), output)
 
 
-for command in (check, fix, init, log, optimize, query, rules, view):
+for command in (brief, check, fix, init, log, mcp, optimize, query, rules, view):
     main.add_command(command)

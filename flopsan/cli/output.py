@@ -40,6 +40,16 @@ def _writable(ctx: click.Context, option: click.Parameter, path: Path | None) ->
     return path
 
 
+def as_json(document: dict[str, Any], output_format: str) -> dict[str, Any] | bytes:
+    """Whole, or for the format `agent`, cut to a size."""
+    if output_format == "json":
+        return document
+    from flopsan.report.bounded import bounded
+
+    command = click.get_current_context().command.name or ""
+    return f"{bounded(command, document, '--format json has it all.')}\n".encode(errors="replace")
+
+
 def emit(result: Any, path: Path | None) -> None:
     """`result` is a JSON object, bytes, or something that rich can draw."""
     if isinstance(result, dict):

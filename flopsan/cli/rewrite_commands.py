@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from flopsan.cli.job_options import LEVEL, JobCommand, gate_options, job_options
-from flopsan.cli.output import emit, output_options
+from flopsan.cli.output import as_json, emit, output_options
 from flopsan.cli.rule_options import rule_options
 
 
@@ -23,8 +23,11 @@ from flopsan.cli.rule_options import rule_options
     "--branch", is_flag=False, flag_value="", metavar="[NAME]", help="Commit each change on a new branch."
 )
 @click.option("--resume/--no-resume", default=True, help="Go on with a run that was cut short.  [default]")
+@click.option("--agent", metavar="'COMMAND'", help="A coding agent, for the findings that no rewrite fixes.")
+@click.option("--agent-tries", type=int, metavar="N", help="Its tries at one finding.  [default: 3]")
+@click.option("--agent-time", metavar="TIME", help="How long one try may take.  [default: 10 min]")
 @rule_options
-@output_options("text", "json")
+@output_options("text", "json", "agent")
 def optimize(output_format: str, output: Path | None, **job: Any) -> None:
     """Rewrite a job, and keep only what computes the same and is faster.
 
@@ -38,7 +41,10 @@ def optimize(output_format: str, output: Path | None, **job: Any) -> None:
         job.update(script=job["branch"], branch="")
     with progress_display() as progress:
         result = api.optimize(progress=progress, **job)
-    emit(result.to_json() if output_format == "json" else optimization_report(result), output)
+    emit(
+        optimization_report(result) if output_format == "text" else as_json(result.to_json(), output_format),
+        output,
+    )
 
 
 @click.command()
@@ -54,7 +60,7 @@ def optimize(output_format: str, output: Path | None, **job: Any) -> None:
     help="Keep the old code as the default, and run the new where this environment variable is 1.",
 )
 @click.option("--apply", is_flag=True, help="Write the changes, with no check of parity or speed.")
-@output_options("diff", "json")
+@output_options("diff", "json", "agent")
 def fix(paths: tuple[str, ...], output_format: str, output: Path | None, **options: Any) -> None:
     """Print the rewrites for some source files as a diff. Runs nothing."""
     from rich.console import Console
@@ -67,18 +73,18 @@ def fix(paths: tuple[str, ...], output_format: str, output: Path | None, **optio
     if len(paths) == 1 and re.fullmatch("[0-9a-f]{12}", paths[0]) and not Path(paths[0]).exists():
         options["finding"], paths = paths[0], paths[1:]
     preview = api.fix(paths or (".",), **options)
-    emit(preview.to_json() if output_format == "json" else preview.diff, output)
-    if output_format != "json":
+    emit(preview.diff if output_format == "diff" else as_json(preview.to_json(), output_format), output)
+    if output_format == "diff":
         Console(stderr=True).print(preview_report(preview))
 
 
 @click.command()
 @click.argument("run", required=False)
-@output_options("text", "json")
+@output_options("text", "json", "agent")
 def log(run: str | None, output_format: str, output: Path | None) -> None:
     """Show every candidate that `optimize` tried, and why it was kept or not. By default, in its last run."""
     from flopsan import api
     from flopsan.report.candidates import log_report
 
     result = api.log(run)
-    emit(result if output_format == "json" else log_report(result), output)
+    emit(log_report(result) if output_format == "text" else as_json(result, output_format), output)

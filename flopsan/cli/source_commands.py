@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from flopsan.cli.output import emit, output_options
+from flopsan.cli.output import as_json, emit, output_options
 from flopsan.cli.rule_options import pack_options, rule_options
 from flopsan.errors import FlopsanError, nearest
 
@@ -44,7 +44,7 @@ SAID_NO = 1
 )
 @click.option("--cache/--no-cache", default=True, help="Reuse what has not changed.  [default: yes]")
 @click.option("--exit-zero", is_flag=True, help="Exit with 0 even if there are findings.")
-@output_options("text", "json")
+@output_options("text", "json", "agent")
 def check(
     paths: tuple[str, ...], exit_zero: bool, output_format: str, output: Path | None, **options: Any
 ) -> None:
@@ -57,8 +57,8 @@ def check(
 
     with progress_display() as progress:
         result = api.check(paths or (".",), progress=progress, **options)
-    if output_format == "json":
-        emit(result.to_json(), output)
+    if output_format != "text":
+        emit(as_json(result.to_json(), output_format), output)
     else:
         from flopsan.report.source_report import check_report
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
-from flopsan.analyzer.views import VIEWS, find_view
+from flopsan.analyzer.views import VIEWS
 from flopsan.cli.output import emit, output_options
 
 TEXT_ROWS = 50
@@ -38,12 +38,7 @@ def view(
     if name is None:
         click.echo(f"The views, for `flopsan view NAME`:\n{_VIEW_LIST}")
         return
-    found = find_view(name)
-    if rank is None:
-        _show(found.sql, found.if_empty, run, limit, output_format, output)
-    else:
-        sql, note = f"FROM ({found.sql}) WHERE rank = {rank}", f"The view has nothing for rank {rank}."
-        _show(sql, note, run, limit, output_format, output)
+    _show(run, limit, output_format, output, name=name, rank=rank)
 
 
 @click.command()
@@ -59,28 +54,18 @@ def query(sql: str, run: str | None, limit: int | None, output_format: str, outp
       flopsan query 'DESCRIBE events'
       flopsan query "SELECT name, sum(duration_ns) FROM events WHERE kind = 'kernel' GROUP BY 1"
     """
-    _show(sql, None, run, limit, output_format, output)
+    _show(run, limit, output_format, output, sql=sql)
 
 
-def _show(
-    sql: str,
-    if_empty: str | None,
-    run: str | None,
-    limit: int | None,
-    output_format: str,
-    output: Path | None,
-) -> None:
-    """`if_empty` is a view's, and a query has none."""
+def _show(run: str | None, limit: int | None, output_format: str, output: Path | None, **asked: Any) -> None:
     from flopsan import api
-    from flopsan.analyzer.query import ask
     from flopsan.report.answers import answer_csv, answer_json, answer_text
     from flopsan.report.progress import progress_display
 
+    most = TEXT_ROWS if limit is None and output_format == "text" else limit or None
     with progress_display() as progress:
-        folder = api._run(run, ".", progress)
-    answer = ask(folder, sql, TEXT_ROWS if limit is None and output_format == "text" else limit or None)
-    answer = answer if answer.rows else replace(answer, note=answer.note or if_empty)
+        answer = api._answer(run, most, progress, **asked)
     if output_format == "text":
-        emit(answer_text(answer, for_people=if_empty is not None), output)
+        emit(answer_text(answer, for_people="name" in asked), output)
     else:
         emit(answer_json(answer) if output_format == "json" else answer_csv(answer), output)

@@ -8,7 +8,6 @@ import hashlib
 import io
 import json
 import os
-import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -54,14 +53,15 @@ def apply_proposals(root: Path, proposals: Sequence[Proposal]) -> None:
 
     staged: dict[Path, Path] = {}
     written: list[Path] = []
+    new = {path for path in targets if not path.exists()}
     try:
         for path, proposal in targets.items():
-            if path.read_bytes() != proposal.before:
+            if _content(path) != proposal.before:
                 raise FlopsanError(
                     f"{proposal.file} has changed since it was read, so nothing was written. "
                     "Run the command again."
                 )
-            if not os.access(path, os.W_OK):
+            if path.exists() and not os.access(path, os.W_OK):
                 raise PermissionError(0, "the file is read-only")
             staged[path] = _stage(path, proposal.after)
         if len(targets) > 1:
@@ -72,7 +72,10 @@ def apply_proposals(root: Path, proposals: Sequence[Proposal]) -> None:
             written.append(path)
     except BaseException as error:
         for path in written:
-            os.replace(_stage(path, targets[path].before), path)
+            if path in new:
+                path.unlink()
+            else:
+                os.replace(_stage(path, targets[path].before), path)
         if isinstance(error, OSError):
             raise FlopsanError(
                 f"Cannot write {proposal.file}: {error.strerror}. Nothing was changed."
@@ -95,10 +98,14 @@ def finish_applying(root: Path) -> None:
     for staged, target, before in moves:
         is_ours = staged.name.startswith(STAGED) and staged.parent == target.parent
         if is_ours and staged.is_file() and staged.resolve().is_relative_to(root.resolve()):
-            if target.is_file() and _digest(target.read_bytes()) == before:
+            if _digest(_content(target)) == before:
                 os.replace(staged, target)
             staged.unlink(missing_ok=True)
     journal.unlink()
+
+
+def _content(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
 
 
 def _digest(data: bytes) -> str:
@@ -107,16 +114,17 @@ def _digest(data: bytes) -> str:
 
 def _stage(path: Path, content: bytes) -> Path:
     """The content in a new file beside `path`, with its mode and, where allowed, its owner."""
+    path.parent.mkdir(parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(prefix=STAGED, dir=path.parent)
     try:
         with os.fdopen(descriptor, "wb") as stream:
             stream.write(content)
             stream.flush()
             os.fsync(descriptor)
-        if hasattr(os, "chown"):
-            with contextlib.suppress(PermissionError):
-                os.chown(name, path.stat().st_uid, path.stat().st_gid)
-        shutil.copymode(path, name)
+        like = (path if path.exists() else path.parent).stat()
+        with contextlib.suppress(PermissionError):
+            os.chown(name, like.st_uid, like.st_gid)
+        os.chmod(name, like.st_mode & (0o7777 if path.exists() else 0o666))
     except BaseException:
         os.unlink(name)
         raise

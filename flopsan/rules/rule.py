@@ -90,6 +90,7 @@ class Rule:
     doc: str = ""
     # Its run side on the virtual GPU, whose events have counts and bytes but no times.
     modelled: Callable[[Profile], Iterable[Claim]] | None = None
+    traps: str = ""  # how a fix goes wrong, for whoever writes one
 
     @property
     def saved_share(self) -> float:

@@ -47,6 +47,17 @@ def no_progress(message: str) -> None:
     """A `Progress` that shows nothing."""
 
 
+def start_supervisor() -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-I", "-S", str(Path(__file__).with_name("supervisor.py"))],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        bufsize=0,
+        start_new_session=True,
+    )
+
+
 class Launch:
     """A context manager: on exit, no process of the job is left."""
 
@@ -128,14 +139,7 @@ class Launch:
         if self._nsys:
             order = self._nsys.wrap(order)
         self.started_wall_ns = time.time_ns()
-        self._supervisor = subprocess.Popen(
-            [sys.executable, "-I", "-S", str(Path(__file__).with_name("supervisor.py"))],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            start_new_session=True,
-        )
+        self._supervisor = start_supervisor()
         self._exit.callback(self._stop)
         assert self._supervisor.stdin and self._supervisor.stdout and self._supervisor.stderr
         self._supervisor.stdin.write(json.dumps(order).encode() + b"\n")

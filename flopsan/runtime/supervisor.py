@@ -33,15 +33,21 @@ def supervise(order: dict[str, Any]) -> None:
         signal.signal(number, lambda *_: sys.exit(1))
 
     def guard() -> None:
-        if order["writable"] is not None:  # or else the command guards the job, through guarded.py
+        if folders := order.get("read_only"):  # an agent, which needs its own home
+            read_only = importlib.import_module("read_only")
+            if read_only.can_mount(folders):
+                read_only.mount(folders)
+            else:
+                landlock.restrict(list(read_only.all_but(folders)))
+        elif order["writable"] is not None:  # or else the command guards the job, through guarded.py
             landlock.restrict(order["writable"])
 
-    with open(order["log"], "ab") as log:
+    with open(order["log"], "ab") as log, open(order.get("input", os.devnull), "rb") as given:
         job = subprocess.Popen(
             order["argv"],
             cwd=order["cwd"],
             env=order["environment"],
-            stdin=subprocess.DEVNULL,
+            stdin=given,
             stdout=log,
             stderr=log,
             start_new_session=True,

@@ -2,17 +2,25 @@
 
 import re
 from dataclasses import fields
+from types import SimpleNamespace
 
 import libcst as cst
 import pytest
 
+from flopsan import api
+from flopsan.agent import optimize
+from flopsan.agent.analysis import Analysis
 from flopsan.agent.bench import Usage
 from flopsan.agent.gate import Verdict
+from flopsan.agent.observations import digest, write_seen
 from flopsan.agent.sameness import Parity
 from flopsan.agent.speedup import Speedup
 from flopsan.agent.timing import Timing
-from flopsan.rewriters import Edit, Rewrite
+from flopsan.analyzer.summary import Summary
+from flopsan.rewriters import Edit, Rewrite, catalogue
+from flopsan.rewriters.seen import Seen
 from flopsan.rules.finding import Finding
+from flopsan.runtime import store
 
 MS = 1_000_000
 
@@ -21,7 +29,8 @@ class Pretend:
     """`slow("rule", 30)` takes 30 ms, and its rule's rewrite makes it `fast("rule", 0)`.
 
     `left=5` is what the fast one still takes, `wrong=True` makes it fail parity, and `after="other"` hides
-    the finding until that rule has been fixed. `moot="other"` costs nothing from then on.
+    the finding until that rule has been fixed. `moot="other"` costs nothing from then on. The rule
+    `manual` has no rewrite.
     """
 
     NOISE = 0.04
@@ -71,7 +80,8 @@ class Pretend:
         return tuple(
             Finding(
                 **blank
-                | {"id": each["text"], "rule": each["rule"], "rewrite": each["rule"], "source": each["text"]}
+                | {"id": each["text"], "rule": each["rule"], "source": each["text"]}
+                | {"rewrite": None if each["rule"] == "manual" else each["rule"]}
                 | {
                     "file": "train.py",
                     "line": each["line"],
@@ -107,3 +117,73 @@ class Pretend:
 @pytest.fixture
 def pretend():
     return Pretend()
+
+
+@pytest.fixture
+def job(project, pretend, monkeypatch):
+    """`job.asked` lists the launches, and `job.meanwhile` is called before each."""
+    project.write("train.py", 'slow("work", 10)\n\nslow("a", 50)\n\nslow("b", 40)\n')
+    project.asked, project.meanwhile = [], lambda: None
+    project.source = lambda: (project.folder / "train.py").read_text()
+    project.optimize = lambda **options: api.optimize("train.py", cwd=project.folder, **options)
+
+    def launch(what):
+        project.meanwhile()
+        project.asked.append(what)
+
+    def analyze_edited(job, steps, skip, judge, progress, folder, edits):
+        launch("diagnose")
+        text = edits.get("train.py") or project.source().encode()
+        known = {
+            "steps": 1,
+            "slow_steps": 0,
+            "wall_ns": 1,
+            "profiled_steps": 1,
+            "ranks": (0,),
+            "devices": (),
+            "phases": (),
+        }
+        summary = Summary(**dict.fromkeys(each.name for each in fields(Summary)) | known)
+        analysis = Analysis(folder, job.root, job.label, summary, pretend.findings(text), (), (), (), ())
+        folder.mkdir(parents=True, exist_ok=True)
+        write_seen(folder, Seen(analysis.findings, {"train.py": digest(text)}))
+        store.write_document(folder, "analysis", analysis.to_json())
+        return analysis
+
+    def analyze_job(job, *rest):
+        analysis = analyze_edited(job, *rest, store.new_run(job.root), {})
+        store.finish_run(analysis.folder, {"commit": None})
+        return analysis, None
+
+    class Gate:
+        def __init__(self, bench, *rest):
+            self.base = bench.base
+
+        def text(self, proposals):
+            files = {**self.base, **{each.file: each.after for each in proposals}}
+            return files.get("train.py") or project.source().encode()
+
+        def forecast(self):
+            return "A verdict takes no time"
+
+        def check(self, edited, name, level):
+            launch(f"check {name}")
+            return pretend.check(self.text(edited), level)
+
+        def time(self, before, after, name, parity=None):
+            launch(f"time {name}")
+            return pretend.time(self.text(before), self.text(after))
+
+        def judge(self, kept, edited, name, level, longer):
+            return self.check(edited, name, level) or self.time(kept, edited, name)
+
+    bench = SimpleNamespace(**dict.fromkeys(optimize.OF_A_BENCH, 1) | {"signal": ("optimizer", 0)})
+    for name, stand_in in {
+        "analyze_job": analyze_job,
+        "analyze_edited": analyze_edited,
+        "Gate": Gate,
+    }.items():
+        monkeypatch.setattr(optimize, name, stand_in)
+    monkeypatch.setattr(optimize, "bench_of", lambda *_: bench)
+    monkeypatch.setattr(catalogue, "REWRITES", {name: pretend.rewrite(name) for name in "ab"})
+    return project

@@ -19,7 +19,7 @@ class Trials:
     def diagnose(self, tree):
         return Diagnosed(tree, Seen(self.pretend.findings(tree.read("train.py"))), 1)
 
-    def judge(self, before, after, name, level):
+    def judge(self, before, after, name, level, longer):
         if not self.left:
             raise OutOfTime
         self.left -= 1

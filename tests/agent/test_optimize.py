@@ -2,94 +2,19 @@
 
 import json
 import subprocess
-from dataclasses import fields
-from types import SimpleNamespace
 
 import pytest
 
 from flopsan import api
 from flopsan.agent import optimize
-from flopsan.agent.analysis import Analysis
 from flopsan.agent.candidates import Tree, confirm_rewrite
 from flopsan.agent.ledger import held
-from flopsan.agent.observations import digest, write_seen
-from flopsan.analyzer.summary import Summary
 from flopsan.errors import FlopsanError
-from flopsan.rewriters import catalogue
 from flopsan.rewriters.seen import Seen
 from flopsan.runtime import store
 
 SOURCE = 'slow("work", 10)\n\nslow("a", 50)\n\nslow("b", 40)\n'
 FIXED = 'slow("work", 10)\n\nfast("a", 0)\n\nfast("b", 0)\n'
-
-
-@pytest.fixture
-def job(project, pretend, monkeypatch):
-    """`job.asked` lists the launches, and `job.meanwhile` is called before each."""
-    project.write("train.py", SOURCE)
-    project.asked, project.meanwhile = [], lambda: None
-    project.source = lambda: (project.folder / "train.py").read_text()
-    project.optimize = lambda **options: api.optimize("train.py", cwd=project.folder, **options)
-
-    def launch(what):
-        project.meanwhile()
-        project.asked.append(what)
-
-    def analyze_edited(job, steps, skip, judge, progress, folder, edits):
-        launch("diagnose")
-        text = edits.get("train.py") or project.source().encode()
-        known = {
-            "steps": 1,
-            "slow_steps": 0,
-            "wall_ns": 1,
-            "profiled_steps": 1,
-            "ranks": (0,),
-            "devices": (),
-            "phases": (),
-        }
-        summary = Summary(**dict.fromkeys(each.name for each in fields(Summary)) | known)
-        analysis = Analysis(folder, job.root, job.label, summary, pretend.findings(text), (), (), (), ())
-        folder.mkdir(parents=True, exist_ok=True)
-        write_seen(folder, Seen(analysis.findings, {"train.py": digest(text)}))
-        store.write_document(folder, "analysis", analysis.to_json())
-        return analysis
-
-    def analyze_job(job, *rest):
-        analysis = analyze_edited(job, *rest, store.new_run(job.root), {})
-        store.finish_run(analysis.folder, {"commit": None})
-        return analysis, None
-
-    class Gate:
-        def __init__(self, bench, *rest):
-            self.base = bench.base
-
-        def text(self, proposals):
-            return proposals[0].after if proposals else self.base.get("train.py") or project.source().encode()
-
-        def forecast(self):
-            return "A verdict takes no time"
-
-        def check(self, edited, name, level):
-            launch(f"check {name}")
-            return pretend.check(self.text(edited), level)
-
-        def time(self, before, after, name, parity=None):
-            launch(f"time {name}")
-            return pretend.time(self.text(before), self.text(after))
-
-        def judge(self, kept, edited, name, level):
-            return self.check(edited, name, level) or self.time(kept, edited, name)
-
-    bench = SimpleNamespace(**dict.fromkeys(optimize.OF_A_BENCH, 1) | {"signal": ("optimizer", 0)})
-    for name, stand_in in {
-        "analyze_job": analyze_job,
-        "analyze_edited": analyze_edited,
-        "Gate": Gate,
-    }.items():
-        monkeypatch.setattr(optimize, name, stand_in)
-    monkeypatch.setattr(optimize, "bench_of", lambda *_: bench)
-    monkeypatch.setattr(catalogue, "REWRITES", {name: pretend.rewrite(name) for name in "ab"})
-    return project
 
 
 def git(job, *words):

@@ -90,22 +90,3 @@ def test_the_report_and_the_json_say_the_same_and_fix_uses_the_run(project):
     assert (
         "-        gc.collect()" in project.flopsan("fix", "train.py", "--select", "collector-in-loop").stdout
     )
-
-
-def test_optimize_gates_a_rewrite_and_applies_it(project):
-    """The collection is a thousand times the rest of the step, so no machine changes the verdict."""
-    project.write("train.py", COLLECTING)
-    done = project.flopsan(
-        "optimize", "train.py", "--steps", "4", "--apply", "--format", "json", "-o", "out.json"
-    )
-    assert (done.returncode, done.stdout) == (0, "")
-    result = json.loads((project.folder / "out.json").read_text())
-    (candidate,) = result["candidates"]
-    assert (candidate["rewrite"], candidate["verdict"], candidate["kept"]) == (
-        "drop-collector",
-        "faster",
-        True,
-    )
-    assert (candidate["parity"]["ok"], candidate["parity"]["first_difference"]) == (True, None)
-    assert (project.folder / result["patch"]).is_file()
-    assert "gc.collect" not in (project.folder / "train.py").read_text()

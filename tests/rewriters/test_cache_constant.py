@@ -194,6 +194,7 @@ def test_the_code_moves_with_its_comments(rewrite):
         """
     assert rewrite("cache-constant", before, [7]).after.decode() == dedent("""\
         import functools
+
         import torch
 
 

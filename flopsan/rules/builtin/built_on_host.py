@@ -137,4 +137,6 @@ RULE = Rule(
                 self.mask = torch.ones(8, 8).to(device)
         """,
     ],
+    traps="Random numbers that are made on the device come from another stream. torch.tensor(values, "
+    "device=...) still copies.",
 )

@@ -190,4 +190,5 @@ RULE = Rule(
             return x
         """
     ],
+    traps="The loop may read the partial result. torch.cat of an empty list raises.",
 )

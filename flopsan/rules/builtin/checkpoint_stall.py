@@ -112,4 +112,6 @@ RULE = Rule(
             torch.save(model.state_dict(), "last.pt")
         """
     ],
+    traps="Saving less often needs the level `behaviour`. A save in the background needs its own copy of "
+    "the tensors, and must end before the job does.",
 )

@@ -132,4 +132,5 @@ RULE = Rule(
             gc.collect()
         """
     ],
+    traps="Peak memory may rise, and the gate measures it.",
 )

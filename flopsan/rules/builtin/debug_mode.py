@@ -177,4 +177,5 @@ RULE = Rule(
             torch.autograd.set_detect_anomaly(True)
         """
     ],
+    traps="Leave determinism itself on: only its fill of new tensors may go.",
 )

@@ -266,4 +266,6 @@ RULE = Rule(
         """,
         Trace(lambda job: _reducing(job, stream=20)),
     ],
+    traps="no_sync must cover the forward pass too, and must not cover a window's last micro-batch, even of "
+    "a short last window. Every rank must make the same collectives.",
 )

@@ -281,4 +281,6 @@ RULE = Rule(
         """,
         Trace(Simulator.model),
     ],
+    traps="Only an upload may be non_blocking: a download that is, and is read before a sync, gives stale "
+    "values. A pinned source must not be overwritten while its copy is under way.",
 )

@@ -208,4 +208,6 @@ RULE = Rule(
             best = copy.deepcopy(model.state_dict())
         """
     ],
+    traps="Hoist only what cannot vary. A model.train() in the loop also undoes an evaluation's eval(). A "
+    "shallow copy shares its tensors.",
 )

@@ -457,4 +457,7 @@ RULE = Rule(
         """,
         Trace(lambda job: _reading_the_loss(job, tail=0)),
     ],
+    traps="Keep a running sum detached and in float32 or wider: in bf16 it stops growing at 256. A test for "
+    "NaN must still come before the optimizer's step. torch.where in place of a mask lets NaN into "
+    "the gradients.",
 )

@@ -83,4 +83,5 @@ RULE = Rule(
     cues="SiLU|silu|Mish|mish|ardswish|ardsigmoid|ReLU6|relu6",
     invalid=["act = nn.SiLU(inplace=True)", Trace(lambda job: _activating(job, clones=True))],
     valid=["act = nn.ReLU(inplace=True)", Trace(lambda job: _activating(job, clones=False))],
+    traps="An in-place ReLU makes no copy, so leave it. A caller may count on its tensor being changed.",
 )

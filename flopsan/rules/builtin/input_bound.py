@@ -273,4 +273,7 @@ RULE = Rule(
         """,
         Trace(lambda job: _loading(job, 100)),
     ],
+    traps="Workers change the random stream of augmentation, and persistent ones the order from the second "
+    "epoch. Each worker of an IterableDataset reads all of it. A cached sample must not be changed in "
+    "place.",
 )

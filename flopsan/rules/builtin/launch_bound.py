@@ -172,4 +172,6 @@ RULE = Rule(
     cues="",
     invalid=[Trace(lambda job: job.model(layers=200, kernel_us=4))],
     valid=[Trace(Simulator.model)],
+    traps="Assigning torch.compile(model) puts a prefix on checkpoint keys, and model.compile() does not. "
+    "The job must be long enough to repay the compilation.",
 )

@@ -285,4 +285,6 @@ RULE = Rule(
             return (x @ self.classes).softmax(-1)
         """
     ],
+    traps="scaled_dot_product_attention applies dropout_p in eval too. A fully masked row gives another "
+    "result. With one query, is_causal shows it only the first key. A caller may use the weights.",
 )

@@ -110,4 +110,5 @@ RULE = Rule(
     cues="Conv2d|autocast|torchvision",
     invalid=[Trace(lambda job: _convolving(job, "nchwToNhwcKernel"))],
     valid=[Trace(_convolving)],
+    traps="A later .view fails on a channels-last tensor, where .reshape does not.",
 )

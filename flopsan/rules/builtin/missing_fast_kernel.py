@@ -163,4 +163,6 @@ RULE = Rule(
     cues="_sdp|sdpa_kernel|eager|cudnn|flash_attn|xformers|causal_conv1d|mamba_ssm",
     invalid=['model = AutoModel.from_pretrained(name, attn_implementation="eager")', Trace(_math_path)],
     valid=['model = AutoModel.from_pretrained(name, attn_implementation="sdpa")', Trace(Simulator.model)],
+    traps="A fast kernel may need another dtype, mask or layout. Keep the fallback for where it is not "
+    "installed.",
 )

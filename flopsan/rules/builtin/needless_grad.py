@@ -206,4 +206,6 @@ RULE = Rule(
             total += loss.detach()
         """,
     ],
+    traps="Code inside may take gradients of its own. A tensor from inference_mode cannot be used in "
+    "training later.",
 )

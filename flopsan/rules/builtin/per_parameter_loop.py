@@ -160,4 +160,6 @@ RULE = Rule(
             count = sum(each.numel() for each in model.parameters())
         """
     ],
+    traps="Integer buffers cannot be scaled. lerp rounds differently from mul and add. A foreach op raises "
+    "on an empty list.",
 )

@@ -294,4 +294,6 @@ RULE = Rule(
         Trace(lambda job: _attending(job, [64, 64, 80, 64, 96, 80, 64]), steps=0),
     ],
     valid=["torch.backends.cudnn.benchmark = True"],
+    traps="Padding to fewer shapes changes the results unless it is masked. The gain shows only over steps "
+    "that include a new shape.",
 )

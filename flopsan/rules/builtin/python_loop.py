@@ -168,4 +168,6 @@ RULE = Rule(
             return out
         """
     ],
+    traps="Keep the order of the rows and of any random draws. Assignment through repeated indices keeps "
+    "only one value, where index_add_ sums them. Mind empty input, and the memory of broadcasting.",
 )

@@ -137,4 +137,5 @@ RULE = Rule(
         """,
         Trace(lambda job: _compiling(job, at=[0]), steps=0),
     ],
+    traps="register_buffer adds a key to state_dict, unless persistent=False.",
 )

@@ -234,4 +234,6 @@ RULE = Rule(
             return x * causal(x.shape[1]) * angles.cos() * torch.rand(8).exp()
         """
     ],
+    traps="Key a cache on shape, device and dtype. Nothing may change the cached tensor in place. One that "
+    "was made in inference mode fails under autograd. state_dict must keep its keys.",
 )

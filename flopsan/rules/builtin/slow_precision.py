@@ -128,4 +128,5 @@ RULE = Rule(
         Trace(lambda job: job.model("ampere_sgemm_128x64_tn")),
     ],
     valid=["head = nn.Linear(768, 50304)", Trace(Simulator.model)],
+    traps="A narrower format needs the level `precision`. Padding a size changes a checkpoint's shapes.",
 )

@@ -143,4 +143,5 @@ RULE = Rule(
         """,
         Trace(lambda job: _arriving(job, lag=1), ranks=3),
     ],
+    traps="The rank that waits longest is not the slow one. Every rank must still make the same collectives.",
 )

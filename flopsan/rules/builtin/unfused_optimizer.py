@@ -194,4 +194,6 @@ RULE = Rule(
         },
         Trace(lambda job: _updating(job, ["_fused_adamw_"])),
     ],
+    traps="The parameters must be on their device first, and dense and real. A group's own `foreach` or "
+    "`fused` overrides the argument.",
 )

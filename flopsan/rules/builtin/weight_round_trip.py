@@ -222,4 +222,6 @@ RULE = Rule(
         """,
         Trace(lambda job: _offloading(job, trains=True)),
     ],
+    traps="A host copy goes stale if any weight or buffer changes on the GPU. Tied weights must stay tied. "
+    "The copy stays in host memory for good.",
 )

@@ -131,4 +131,5 @@ RULE = Rule(
             write((video * 255).to(torch.uint8).cpu())
         """
     ],
+    traps="Whatever else reads the tensor on the host may expect floats.",
 )

@@ -65,10 +65,8 @@ class Project(dict[str, "str | None"]):
             number = -1
             for each in frames:
                 number = self.number(number, each.f_code, each.f_lineno or each.f_code.co_firstlineno)
-            self._known[key] = (
-                number,
-                [each.f_code for each in frames],
-            )  # held, so that their ids stay theirs
+            codes = [each.f_code for each in frames]  # held, so that their ids stay theirs
+            self._known[key] = (number, codes)
         return self._known[key][0]
 
     def loaded_files(self) -> list[str]:

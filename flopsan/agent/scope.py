@@ -1,0 +1,45 @@
+"""What is part of an edit, and whether the contract lets it be that."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+
+from flopsan.agent.contract import Contract
+from flopsan.agent.settings import SETTINGS_FILES, settings_in
+from flopsan.errors import FlopsanError
+from flopsan.rewriters.engine import Proposal
+from flopsan.rewriters.patch import unified_diff
+
+
+def edited_contract(root: Path, read: Callable[[str], bytes], edits: Mapping[str, bytes]) -> str | None:
+    """The file whose settings the edits change. `read` gives a file as it was."""
+    before = {name: read(name) for name in SETTINGS_FILES}
+    for name in (each for each in SETTINGS_FILES if each in edits):
+        try:
+            if settings_in(root, {**before, name: edits[name]}) != settings_in(root, before):
+                return name
+        except FlopsanError:
+            return name
+    return None
+
+
+def newly_imported(file: str, versions: Iterable[tuple[bytes, bytes]]) -> bool:
+    """Whether a module is imported after the edit by some file that did not import it before."""
+    path = Path(file)
+    name = path.parent.name if path.stem == "__init__" else path.stem
+    imports = re.compile(rb"(?m)^\s*(from|import)\b.*\b%s\b" % re.escape(name.encode(errors="replace")))
+    return path.suffix == ".py" and any(
+        imports.search(after) and not imports.search(before) for before, after in versions
+    )
+
+
+def too_large(contract: Contract, proposals: Sequence[Proposal]) -> str | None:
+    if contract.diff_lines is None:
+        return None
+    diffs = (unified_diff(each.file, each.before, each.after, 0).split(b"\n")[2:] for each in proposals)
+    lines = sum(line.startswith((b"+", b"-")) for diff in diffs for line in diff)
+    if lines <= contract.diff_lines:
+        return None
+    return f"the diff adds and removes {lines:,} lines, and `diff-lines` allows {contract.diff_lines:,}"

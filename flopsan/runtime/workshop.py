@@ -1,0 +1,146 @@
+"""A scratch copy of a project's source, in which another program edits it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import os
+import select
+import subprocess
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from flopsan.errors import FlopsanError
+from flopsan.runtime.launch import start_supervisor
+from flopsan.runtime.probe import disk
+
+# More than this is data, which an editor does not need.
+MOST_FILE_BYTES = 1 << 20
+MOST_BYTES = 64 << 20
+MOST_FILES = 5000
+MOST_ENTRIES = 50_000  # that are looked at
+NOT_COPIED = frozenset({"site-packages", "dist-packages", "node_modules", "__pycache__"})
+PROMPT_VARIABLE = "FLOPSAN_BRIEF"
+
+
+def _files_under(root: Path) -> Iterator[str]:
+    """The shallow ones first. Hidden folders, environments and links are left out."""
+    folders = [root]
+    for folder in folders:
+        with contextlib.suppress(OSError), os.scandir(folder) as scan:
+            entries = sorted(itertools.islice(scan, MOST_FILES), key=lambda each: each.name)
+            if folder != root and any(each.name in ("pyvenv.cfg", "conda-meta") for each in entries):
+                continue
+            for entry in entries:
+                if entry.is_file(follow_symlinks=False):
+                    yield Path(entry).relative_to(root).as_posix()
+                elif entry.is_dir(follow_symlinks=False) and entry.name[0] != ".":
+                    folders += [Path(entry)] * (entry.name not in NOT_COPIED)
+
+
+def _small_file(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        if path.is_file() and not path.is_symlink() and path.stat().st_size <= MOST_FILE_BYTES:
+            return path.read_bytes()
+    return None
+
+
+def source_of(root: Path, edits: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The project's small files, its Python first, with `edits` over them."""
+    files, left_bytes = dict(edits), MOST_BYTES
+    names = itertools.islice(_files_under(root), MOST_ENTRIES)
+    for name in sorted(names, key=lambda each: not each.endswith(".py"))[:MOST_FILES]:
+        if name not in files and (data := _small_file(root / name)) is not None and len(data) <= left_bytes:
+            files[name], left_bytes = data, left_bytes - len(data)
+    return {
+        name: data
+        for name, data in files.items()
+        if not Path(name).is_absolute() and ".." not in Path(name).parts
+    }
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int | None  # None if it was stopped for time
+    changed: dict[str, bytes]
+    new: dict[str, bytes]
+    gone: list[str]  # or no longer a small, plain file
+
+
+def run_in_copy(
+    command: str,
+    files: Mapping[str, bytes],
+    programs: Collection[str],
+    prompt: str,
+    log: Path,
+    timeout_s: float,
+    read_only: Sequence[Path],
+) -> Outcome:
+    """`sh` runs the command at the copy's top, with the prompt as its input. None of its processes is left.
+
+    `programs` are the files that are executable.
+    """
+    is_free = not any(Path(tempfile.gettempdir()).resolve().is_relative_to(each) for each in read_only)
+    folder = Path(tempfile.mkdtemp(prefix="flopsan-", dir=None if is_free else "/var/tmp")).resolve()
+    copy, brief, temporary = folder / "project", folder / "brief.md", folder / "tmp"
+    try:
+        for each in (copy, temporary):
+            each.mkdir()
+        for name, data in files.items():
+            (copy / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy / name).write_bytes(data)
+            (copy / name).chmod(0o755 if name in programs else 0o644)
+        brief.write_text(prompt, encoding="utf-8", errors="replace")
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
+        environment.update({PROMPT_VARIABLE: str(brief), "PWD": str(copy), "TMPDIR": str(temporary)})
+        _commit(copy, environment)
+        order = {
+            "argv": ["sh", "-c", command],
+            "cwd": str(copy),
+            "environment": environment,
+            "input": str(brief),
+            "writable": None,
+            "read_only": [str(each) for each in read_only],
+            "log": str(log),
+            "records": str(folder),
+        }
+        status = _supervised(order, timeout_s)
+        after = {name: _small_file(copy / name) for name in files}
+        others = (each for each in itertools.islice(_files_under(copy), MOST_ENTRIES) if each not in files)
+        new = {name: _small_file(copy / name) for name in others if name.endswith((".py", ".toml"))}
+        return Outcome(
+            status,
+            {name: data for name, data in after.items() if data is not None and data != files[name]},
+            {name: data for name, data in new.items() if data is not None},
+            [name for name, data in after.items() if data is None and len(files[name]) <= MOST_FILE_BYTES],
+        )
+    finally:
+        disk.remove_tree(str(folder))
+
+
+def _commit(copy: Path, environment: Mapping[str, str]) -> None:
+    """Some agents run only in a repository, and all like `git diff`. Without git they do without."""
+    plain = {**environment, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    with contextlib.suppress(OSError):
+        for words in ("init -q", "add -A", "-c user.name=flopsan -c user.email= commit -qm original"):
+            subprocess.run(
+                ["git", *words.split()], cwd=copy, env=plain, input=b"", capture_output=True, check=False
+            )
+
+
+def _supervised(order: Mapping[str, object], timeout_s: float) -> int | None:
+    supervisor = start_supervisor()
+    assert supervisor.stdin and supervisor.stdout and supervisor.stderr
+    try:
+        supervisor.stdin.write(json.dumps(order).encode() + b"\n")
+        if not supervisor.stdout.readline():
+            reason = supervisor.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise FlopsanError(f"Cannot start the agent: {reason}")
+        if not select.select([supervisor.stdout], [], [], timeout_s)[0]:
+            return None
+        return int(supervisor.stdout.readline() or 1)
+    finally:
+        supervisor.communicate()
