@@ -60,7 +60,6 @@ def serve(project):
 def test_the_tools_answer_as_the_commands_do_and_the_jobs_output_stays_out(project, serve):
     project.write("train.py", NOISY)
     project.write("parity.py", "raise SystemExit('the project was imported')\n")
-    project.write("flopsan.toml", 'files = ["model.py"]')
     said = []
 
     async def note(progress, total, message):
@@ -78,6 +77,7 @@ def test_the_tools_answer_as_the_commands_do_and_the_jobs_output_stays_out(proje
         diff = (await call("fix", finding=1))["diff"]
         assert "-    gc.collect()" in diff
         project.write("edit.patch", diff)
+        project.write("flopsan.toml", 'files = ["model.py"]')
         assert (await call("verify", script="train.py", patch="edit.patch"))["verdict"] == "out-of-scope"
         assert (await call("graph"))["nodes"][0]["kind"] == "job"
         assert (await call("graph", node="job", kind="phase"))["nodes"][0]["edge"] == "contains"
