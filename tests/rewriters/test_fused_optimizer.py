@@ -30,6 +30,8 @@ SPELLINGS = {
 REFUSALS = {
     "reach their device": "opt = optim.Adam(model.parameters())\nmodel.to(device)",
     "sparse gradients": "table = nn.Embedding(9, 3, sparse=True)\nopt = optim.SGD(params)",
+    "channels-last": "model.to(memory_format=torch.channels_last)\nopt = optim.Adam(params)\n"
+    "opt.load_state_dict(saved)",
     "complex": "w = nn.Parameter(torch.ones(3, dtype=torch.cfloat))\nopt = optim.Adam([w])",
     "strided slice": "w = nn.Parameter(data[:, :2])\nopt = optim.Adam([w])",
     "gradient by hand": "opt = optim.Adam(params)\nmodel.weight.grad = g.t()",
