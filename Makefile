@@ -2,12 +2,15 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(CURDIR)/$(VENV)/bin
 
-.PHONY: setup test lint demo gpu-check bench
+.PHONY: setup test test-all lint demo gpu-check bench
 
 setup: $(VENV)/extras
 
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not gpu"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not gpu and not slow"
+
+test-all: test $(VENV)/frameworks
+	$(BIN)/pytest -q -n 2 -m slow
 
 lint: $(VENV)/extras
 	$(BIN)/ruff check .
@@ -35,6 +38,7 @@ bench: $(VENV)/extras
 	$(BIN)/python benchmarks/rewrites.py
 	$(BIN)/python benchmarks/virtual_gpu.py
 	$(BIN)/python benchmarks/traces.py
+	$(BIN)/python benchmarks/ranks.py
 	$(BIN)/python benchmarks/check.py
 
 $(BIN)/python:
@@ -49,3 +53,7 @@ $(VENV)/extras: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install -q -c constraints.txt -e ".[dev]"
 	$(BIN)/python -m compileall -q flopsan parity
 	touch $(VENV)/installed $@
+
+$(VENV)/frameworks: $(VENV)/extras
+	$(BIN)/python -m pip install -q -c constraints.txt -e ".[frameworks]"
+	touch $@

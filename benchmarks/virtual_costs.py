@@ -13,7 +13,7 @@ import numpy as np
 
 from flopsan.analyzer import modelled
 from flopsan.analyzer.links import link
-from flopsan.runtime.readers.formats import read_ranks
+from flopsan.runtime.readers.formats import read_traces
 from flopsan.runtime.schema import Events
 
 TRACES = Path(__file__).parents[2] / "shared" / "traces"
@@ -47,7 +47,7 @@ def main() -> None:
         sys.exit("The recorded traces are not in ../shared/traces.")
     found = defaultdict(dict)
     for path in sorted([*TRACES.glob("kineto/[abhv][0-9]*"), *TRACES.glob("nsys/*")]):
-        _, trace = next(read_ranks([path], lambda path: lambda *progress: None, []))
+        trace = next(read_traces(path))
         for name, value in figures(trace.events):
             found[name][path.name.partition(".")[0]] = float(value)
     for name, values in found.items():

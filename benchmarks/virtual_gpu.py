@@ -80,7 +80,7 @@ JOBS = {
 
 
 def step_ms(make: Callable[[str], Step], mode: str) -> float:
-    project, rows = Project([str(Path(__file__).parent)]), []
+    project, rows = Project({str(Path(__file__).parent): ""}), []
 
     def listen(kind, name, tensors, detail):
         inputs = tuple([(each.is_nested or each.shape, each.dtype) for each in tensors[:8]])

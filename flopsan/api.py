@@ -46,6 +46,7 @@ __all__ = [
     "table",
     "verify",
     "view",
+    "watch",
 ]
 
 _Path = str | os.PathLike[str]
@@ -69,6 +70,7 @@ def analyze(
     trust_packs: bool = False,
     max_syncs: float | None = None,
     max_bytes: str | int | None = None,
+    scheduler: str | None = None,
     cwd: _Path = ".",
     progress: _Progress = _silent,
     **options: Any,
@@ -77,7 +79,7 @@ def analyze(
 
     `script` is a trace, a folder of traces or a list of them, for which `source` may name the checkout. Or
     it is run with `args`; with no script, `args` is the command. A job's options are `python`, `step_at`,
-    `timeout`, `allow_write`, `unguarded`, `profiler` and `virtual_gpu`.
+    `timeout`, `allow_write`, `unguarded`, `profiler`, `virtual_gpu` and `include`.
     """
     from flopsan.agent.allowance import allowance_of
 
@@ -95,7 +97,9 @@ def analyze(
         label, folder = " ".join(os.fspath(each) for each in named), Path(cwd).resolve()
         checkout = None if source is None else (folder / source).resolve()
         judge = _judge(checkout or find_root(folder), select, ignore, packs, trust_packs, cwd)
-        return analyze_traces([Path(cwd) / each for each in named], label, checkout, folder, judge, progress)
+        return analyze_traces(
+            [Path(cwd) / each for each in named], label, checkout, folder, judge, progress, scheduler
+        )
     if len(named) > 1:
         raise FlopsanError(
             f"Unexpected {os.fspath(named[1])}: a command, or a script's arguments, go after `--`."
@@ -108,8 +112,36 @@ def analyze(
 
     job = _job(named[0] if named else None, args, steps, skip, cwd=cwd, **options)
     # Running the job is trusting the project.
-    analysis, _ = analyze_job(job, steps, skip, _judge(job.root, select, ignore, packs, True, cwd), progress)
+    judge = _judge(job.root, select, ignore, packs, True, cwd)
+    analysis, _ = analyze_job(job, steps, skip, judge, progress, _reachable(scheduler))
     return replace(analysis, over_budget=allowance.exceeded_by(analysis.summary))
+
+
+def watch(
+    script: _Path | None = None,
+    args: Sequence[str] = (),
+    *,
+    report: Callable[[Analysis], object],
+    steps: int | None = None,
+    python: _Path | None = None,
+    include: Sequence[str] = (),
+    select: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    packs: Sequence[_Path] = (),
+    scheduler: str | None = None,
+    output: int | None = None,
+    cwd: _Path = ".",
+    progress: _Progress = _silent,
+) -> int:
+    """Run a job for real, and `report` a few of its steps at each SIGUSR1. Returns the job's exit status.
+
+    `output` is a file descriptor for the job's standard output. Call it from the main thread.
+    """
+    from flopsan.agent.watching import watch_job
+
+    job = _job(script, args, steps, 0, cwd=cwd, python=python, include=include, consent=False)
+    judge = _judge(job.root, select, ignore, packs, True, cwd)
+    return watch_job(job, steps, judge, report, output, _reachable(scheduler), progress)
 
 
 def check(
@@ -356,6 +388,14 @@ def _answer(
     return answer if answer.rows else replace(answer, note=answer.note or if_empty)
 
 
+def _reachable(scheduler: str | None) -> str | None:
+    if scheduler:
+        from flopsan.agent.cluster import check_cluster
+
+        check_cluster(scheduler)
+    return scheduler
+
+
 def _places(paths: _Path | Sequence[_Path], cwd: _Path) -> list[Path]:
     return [Path(cwd) / each for each in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
 
@@ -415,6 +455,7 @@ def _job(
     unguarded: bool | Callable[[str], bool] = False,
     profiler: str | None = None,
     virtual_gpu: bool = False,
+    include: Sequence[str] = (),
     consent: bool = True,
 ) -> Job:
     from flopsan.runtime.consent import require_consent
@@ -435,6 +476,7 @@ def _job(
         step_at=step_at,
         profiler=profiler or "torch",
         virtual_gpu=virtual_gpu,
+        include=[include] if isinstance(include, str) else include,
     )
     if consent:
         require_consent(job.root, unguarded)

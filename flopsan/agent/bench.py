@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -87,24 +86,9 @@ def _private_bytes(pid: int) -> int:
 
 
 def _fits_twice(machine: Mapping[str, Any]) -> bool:
-    host_fits = 2 * machine["host_bytes"] < ROOM_FOR_TWO * _host_capacity_bytes()
+    host_fits = 2 * machine["host_bytes"] < ROOM_FOR_TWO * processes.host_capacity_bytes()
     device_bytes = machine["device_bytes"] and machine["device_bytes"] + CUDA_CONTEXT_BYTES
     return bool(host_fits and 2 * device_bytes <= ROOM_FOR_TWO * machine["device_capacity_bytes"])
-
-
-def _host_capacity_bytes() -> int:
-    """A container or a scheduler may allow less than the machine has."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    own = Path("/proc/self/cgroup")
-    groups = [Path(each.rpartition(":")[2]) for each in own.read_text().splitlines()] if own.exists() else []
-    for folder in (str(each).lstrip("/") for group in groups for each in (group, *group.parents)):
-        for path in (
-            f"/sys/fs/cgroup/{folder}/memory.max",
-            f"/sys/fs/cgroup/memory/{folder}/memory.limit_in_bytes",
-        ):
-            if os.access(path, os.R_OK) and (text := Path(path).read_text().strip()).isdecimal():
-                limits.append(int(text))
-    return min(limits)
 
 
 def bench_of(job: Job, run: Path, recording: Recording, summary: Summary, progress: Progress) -> Bench:

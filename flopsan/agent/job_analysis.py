@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from flopsan.agent.analysis import Analysis
 from flopsan.agent.candidates import Tree, confirm_rewrite
 from flopsan.agent.judging import Judge
 from flopsan.agent.observations import observe, write_seen
+from flopsan.agent.reduction import Keep, Reduced, Spool, in_order, merge, reduce_rank
 from flopsan.analyzer.graph import node_link
 from flopsan.analyzer.job_profile import job_profile
 from flopsan.analyzer.profile import Profile
-from flopsan.analyzer.stored import tables_of
-from flopsan.analyzer.summary import summarize
 from flopsan.errors import FlopsanError
+from flopsan.rewriters.seen import Seen
 from flopsan.runtime import store
 from flopsan.runtime.capture import capture
 from flopsan.runtime.counts import Counts
@@ -24,24 +26,36 @@ from flopsan.runtime.job import Job
 from flopsan.runtime.launch import Edits, Progress
 from flopsan.runtime.parquet import TableWriter
 from flopsan.runtime.provenance import dirty_diff, provenance
-from flopsan.runtime.recording import Recording
+from flopsan.runtime.recording import RankRecord, Recording
 
 
 def analyze_job(
-    job: Job, steps: int | None, skip: int, judge: Judge, progress: Progress
+    job: Job, steps: int | None, skip: int, judge: Judge, progress: Progress, scheduler: str | None = None
 ) -> tuple[Analysis, Recording]:
-    run = store.new_run(job.root)
-    diff = dirty_diff(job.root)
-    recording = capture(job, run, steps, skip, progress)
+    """With the recording of the lowest rank."""
+    run, diff = store.new_run(job.root), dirty_diff(job.root)
+    return store_analysis(
+        job, run, capture(job, run, steps, skip, progress), diff, judge, progress, scheduler
+    )
+
+
+def store_analysis(
+    job: Job,
+    run: Path,
+    ranks: Sequence[RankRecord],
+    diff: bytes,
+    judge: Judge,
+    progress: Progress,
+    scheduler: str | None,
+) -> tuple[Analysis, Recording]:
     progress("Joining events to the source")
-    analysis, profile = _diagnose(job, run, recording, job.root, judge)
     with closing(TableWriter(run)) as writer:
-        writer.add(recording.rank, tables_of(profile, analysis.summary))
+        analysis, profile = _diagnose(job, run, ranks, job.root, judge, writer.add, scheduler)
     store.write_document(run, "graph", {"run": run.name, **node_link(profile.graph)})
     if diff:
         (run / "dirty.diff").write_bytes(diff)
-    store.finish_run(run, {**provenance(job, recording.machine), "dirty": bool(diff)})
-    return analysis, recording
+    store.finish_run(run, {**provenance(job, profile.recording.machine), "dirty": bool(diff)})
+    return analysis, profile.recording
 
 
 def analyze_edited(
@@ -49,17 +63,17 @@ def analyze_edited(
 ) -> None:
     """For the optimize loop. Only the findings and the logs are kept, in `folder`."""
     shutil.rmtree(folder, ignore_errors=True)  # what a killed run left
-    recording = capture(
-        job, folder, steps, skip, lambda message: progress(f"Diagnosing again: {message}"), edits
-    )
-    sources, tree = folder / "sources", Tree(job.root, edits)
-    for file in {*recording.files, *recording.stacks.file.values}:
-        if file.endswith(".py") and (sources / file).resolve().is_relative_to(sources.resolve()):
+    ranks = capture(job, folder, steps, skip, lambda message: progress(f"Diagnosing again: {message}"), edits)
+    # As deep as the project is, since an included package is reached through `..`.
+    top, tree = (folder / "sources").resolve(), Tree(job.root, edits)
+    (sources := top / job.root.relative_to(job.root.anchor)).mkdir(parents=True)
+    for file in {file for rank in ranks for file in rank.files()}:
+        if file.endswith(".py") and (path := (sources / file).resolve()).is_relative_to(top):
             with suppress(FlopsanError):
-                (sources / file).parent.mkdir(parents=True, exist_ok=True)
-                (sources / file).write_bytes(tree.read(file))
-    _diagnose(job, folder, recording, sources, judge)
-    for bulky in (sources, *folder.glob("launches/*/scratch"), *folder.glob("launches/*/records")):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_bytes(tree.read(file))
+    _diagnose(job, folder, ranks, sources, judge, lambda rank, tables: None, None)
+    for bulky in (top, *folder.glob("launches/*/scratch"), *folder.glob("launches/*/records")):
         shutil.rmtree(bulky, ignore_errors=True)
 
 
@@ -71,25 +85,52 @@ def _virtual_warnings(recording: Recording) -> list[str]:
     return [*faults, *counted.notes, *[unused] * (counted.total() == Counts())]
 
 
+def _reduce_apart(
+    label: str, sources: Path, judge: Judge, spool: Spool, record: RankRecord
+) -> tuple[Reduced, Seen] | str:
+    try:
+        profile = job_profile(record.recording(), sources, label)
+    except FlopsanError as error:
+        return str(error)
+    return reduce_rank(profile, judge, partial(spool.put, 0), sources), observe(profile, sources)
+
+
 def _diagnose(
-    job: Job, folder: Path, recording: Recording, sources: Path, judge: Judge
+    job: Job,
+    folder: Path,
+    ranks: Sequence[RankRecord],
+    sources: Path,
+    judge: Judge,
+    keep: Keep,
+    scheduler: str | None,
 ) -> tuple[Analysis, Profile]:
-    profile = job_profile(recording, sources, job.label)
-    diagnosis = judge.chosen(judge.diagnose(profile, sources), sources)
-    seen = observe(profile, sources)
+    profile = job_profile(ranks[0].recording(), sources, job.label)
+    reduced, seen, broken = [reduce_rank(profile, judge, keep, sources)], observe(profile, sources), []
+    with Spool.within(folder) as spool:
+        others = in_order(partial(_reduce_apart, job.label, sources, judge, spool), ranks[1:], scheduler)
+        for record, result in zip(ranks[1:], others, strict=True):
+            if isinstance(result, tuple):
+                keep(record.rank, spool.take(0, record.rank))
+                reduced.append(result[0])
+                seen = seen.with_rank(result[1])
+            else:
+                broken.append(f"Left out rank {record.rank}. {result or 'The process that read it died.'}")
+    summary, diagnosis = merge(reduced, judge) if ranks[1:] else (reduced[0].summary, reduced[0].diagnosis)
+    diagnosis = judge.chosen(diagnosis, sources)
     findings = tuple(
         confirm_rewrite(finding, Tree(sources), judge.catalogue.rewrites, seen)
         for finding in diagnosis.findings
     )
+    warnings = (*(one for each in reduced for one in each.warnings), *broken, *diagnosis.warnings)
     analysis = Analysis(
         folder=folder,
         root=job.root,
         job=job.label,
-        summary=summarize(profile),
+        summary=summary,
         findings=findings,
         cleared=diagnosis.cleared,
         unexplained=diagnosis.unexplained,
-        warnings=(*_virtual_warnings(recording), *profile.warnings, *diagnosis.warnings),
+        warnings=tuple(dict.fromkeys((*_virtual_warnings(profile.recording), *warnings))),
         suspicions=diagnosis.judged,
     )
     write_seen(folder, replace(seen, findings=(*findings, *diagnosis.minor)))

@@ -53,7 +53,7 @@ class Judge:
         version = recording.machine.get("torch") or self.choice.at(root).settings.torch_version
         files = sorted(each for each in {*profile.sources, *recording.files} if each.endswith(".py"))
         project = Project(sources, self.catalogue, torch_version(version, root), hot_lines=hot_lines)
-        results = project.check(files, parallel=profile.live or profile.modelled)
+        results = project.check(files, parallel=(profile.live or profile.modelled) and not recording.rank)
         # What only a GPU would suffer from is no concern of a job that never asks for one.
         wants_gpu = profile.on_gpu or any(
             ACCELERATOR.search("\n".join(each.lines)) for each in profile.sources.values()

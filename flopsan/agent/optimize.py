@@ -64,7 +64,14 @@ class Request:
     def identity(self) -> str:
         """A larger budget, or another depth of explanation, is still the same run."""
         contract = replace(self.contract, time_budget_s=None, explain="")
-        job = (self.job.argv, self.job.cwd, self.job.marker, self.job.allow_write, self.job.virtual_gpu)
+        job = (
+            self.job.argv,
+            self.job.cwd,
+            self.job.marker,
+            self.job.allow_write,
+            self.job.virtual_gpu,
+            self.job.included,
+        )
         agent = self.agent and (self.agent.command, self.agent.tries)
         own = (flopsan.__version__, job, contract, self.judge.identity(), self.steps, self.skip, agent)
         return digest(ascii(own).encode())[:24]
@@ -135,7 +142,12 @@ def _loop(request: Request, run: Path, ledger: Ledger, variants: list[Job]) -> L
     original = Tree(job.root, {file: revisions.on_disk(job.root, file) for file in read_seen(run).files})
     diagnosed, base = read_diagnosed(run, original), EditedMeanwhile(original)
     facts = {**ledger.bench, "signal": ledger.bench["signal"] and tuple(ledger.bench["signal"])}
-    bench = Bench(job=job, run=run, progress=progress, base=base, **facts)
+
+    def in_time(message: str) -> None:
+        trials.watch_the_clock()
+        progress(message)
+
+    bench = Bench(job=job, run=run, progress=in_time, base=base, **facts)
     gate = Gate(bench, variants, [*original.edits], contract)
     agent_s = MOST_FOR_AN_AGENT * request.agent.tries * request.agent.try_s if request.agent else 0
     budget_s = contract.time_budget_s or agent_s + max(

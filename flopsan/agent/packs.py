@@ -43,6 +43,11 @@ class Catalogue:
     origins: dict[str, str] = field(default_factory=lambda: {rule.name: BUILT_IN for rule in RULES})
     files: list[Path] = field(default_factory=list)  # a change in one of these changes the findings
     warnings: list[str] = field(default_factory=list)
+    loaded_with: tuple[Found, Sequence[Path], bool] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A rule is code, so a Dask worker loads the packs for itself."""
+        return (load_catalogue, self.loaded_with) if self.loaded_with else (Catalogue, ())
 
     @property
     def rules(self) -> list[Rule]:
@@ -95,7 +100,8 @@ class Catalogue:
 
 def load_catalogue(settings: Found, named: Sequence[Path] = (), trusted: bool = False) -> Catalogue:
     """Naming a pack is trusting it. `trusted` is for the Python packs that the project itself brings."""
-    catalogue, root = Catalogue(), settings.path.parent
+    catalogue = Catalogue(loaded_with=(settings, [_real(each) for each in named], trusted))
+    root = settings.path.parent
     listed = {root / each: False for each in settings.settings.packs}
     for path, is_named in {
         **{_real(each): False for each in listed},

@@ -35,5 +35,6 @@ class Command:
             "--step-at": marker and f"{os.path.relpath(job.root / marker.file, job.cwd)}:{marker.line}",
         }
         pairs = [*options.items(), *(("--variant", each) for each in self.variants)]
+        pairs += dict.fromkeys(("--include", name) for name, _ in job.included)
         words = [word for flag, value in pairs if value for word in (flag, str(value))]
         return f"flopsan verify {shlex.join(words)} -- {job.label}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -13,20 +13,16 @@ from typing import Any
 
 from flopsan.agent.analysis import Analysis, read_analysis
 from flopsan.agent.judging import Judge
+from flopsan.agent.reduction import Keep, Tables, merge
+from flopsan.agent.trace_ranks import Reader, reduce_traces
 from flopsan.analyzer.recorded.checkout import Checkout
-from flopsan.analyzer.recorded.trace_profile import trace_profile
 from flopsan.analyzer.source import python_files
-from flopsan.analyzer.stored import profile_of, tables_of
-from flopsan.analyzer.summary import merge_summaries, summarize
+from flopsan.analyzer.stored import profile_of
 from flopsan.errors import FlopsanError
 from flopsan.rules.finding import Finding
-from flopsan.rules.ranks import merge_diagnoses
 from flopsan.runtime import reuse, store
 from flopsan.runtime.provenance import trace_provenance
-from flopsan.runtime.readers.formats import find_traces, read_ranks
-from flopsan.runtime.readers.trace import Advance
-
-READING_SHARE = 0.7  # of a trace's time, for the progress bar
+from flopsan.runtime.readers.formats import find_traces
 
 
 def analyze_traces(
@@ -36,6 +32,7 @@ def analyze_traces(
     cwd: Path,
     judge: Judge,
     progress: Callable[[str], None],
+    scheduler: str | None = None,
 ) -> Analysis:
     if source is not None and not source.is_dir():
         raise FlopsanError(f"--source {source} is not a folder.")
@@ -49,7 +46,7 @@ def analyze_traces(
             return analysis
     run = store.new_run(cwd)
     try:
-        analysis = _analyze(files, run, label, source, judge, progress)
+        analysis = _analyze(files, run, Reader(label, source, judge), scheduler, progress)
         store.write_document(run, "analysis", analysis.to_json())
         store.finish_run(run, trace_provenance(files, source, cwd))
     except BaseException:
@@ -60,51 +57,18 @@ def analyze_traces(
 
 
 def _analyze(
-    files: Sequence[Path],
-    run: Path,
-    label: str,
-    source: Path | None,
-    judge: Judge,
-    progress: Callable[[str], None],
+    files: Sequence[Path], run: Path, reader: Reader, scheduler: str | None, progress: Callable[[str], None]
 ) -> Analysis:
-    checkout = Checkout(source) if source else None
-    summaries, diagnoses, warnings = [], [], list[str]()
-    current = files[0]
-
-    def show(doing: str, share: float) -> None:
-        progress(f"{doing}: {current.name} {(files.index(current) + share) / len(files):.0%}")
-
-    def advancing(path: Path) -> Advance:
-        nonlocal current
-        current = path
-        return lambda share: show("Reading", READING_SHARE * share)
-
-    # Loading pyarrow and writing the tables leave Python free for much of their time, so they run alongside.
-    with ThreadPoolExecutor(1) as background, contextlib.ExitStack() as stack:
-        parquet = background.submit(importlib.import_module, "flopsan.runtime.parquet")
-        writer = None
-        for rank, trace in read_ranks(files, advancing, warnings):
-            show("Joining", READING_SHARE)
-            profile = trace_profile(trace, rank, label, checkout)
-            summaries.append(summarize(profile))
-            show("Ranking", (1 + READING_SHARE) / 2)
-            writer = writer or stack.enter_context(contextlib.closing(parquet.result().TableWriter(run)))
-            written = background.submit(writer.add, rank, tables_of(profile, summaries[-1]))
-            try:
-                diagnoses.append(judge.diagnose(profile))
-            finally:
-                written.result()
-            warnings += profile.warnings
-            del trace, profile  # before the next is read
-    ranks = sorted(zip(summaries, diagnoses, strict=True), key=lambda each: each[0].ranks)
-    summary = merge_summaries([each for each, _ in ranks])
-    diagnosis = judge.chosen(
-        merge_diagnoses([each for _, each in ranks], summary.wall_ns, judge.catalogue.rules)
-    )
+    source, judge = reader.source, reader.judge
+    with _writing(run, is_alongside=len(files) == 1) as keep:
+        ranks, warnings = reduce_traces(files, reader, run, keep, scheduler, progress)
+    warnings += [warning for each in ranks for warning in each.warnings]
+    summary, diagnosis = merge(ranks, judge)
+    diagnosis = judge.chosen(diagnosis)
     return Analysis(
         folder=run,
         root=source or run.parents[2],
-        job=label,
+        job=reader.label,
         summary=summary,
         findings=tuple(
             _with_rewrite(finding, source, judge, bool(summary.devices)) for finding in diagnosis.findings
@@ -114,6 +78,35 @@ def _analyze(
         warnings=tuple(dict.fromkeys((*warnings, *diagnosis.warnings))),
         suspicions=diagnosis.judged,
     )
+
+
+@contextlib.contextmanager
+def _writing(run: Path, is_alongside: bool) -> Iterator[Keep]:
+    """Loading pyarrow and writing leave Python free for much of their time, so they can run alongside.
+
+    With several files they do not, since a process that forks must have no thread at work.
+    """
+
+    def new_writer() -> Any:
+        return importlib.import_module("flopsan.runtime.parquet").TableWriter(run)
+
+    if not is_alongside:
+        with contextlib.closing(new_writer()) as writer:
+            yield writer.add
+        return
+    with ThreadPoolExecutor(1) as background:
+        last = made = background.submit(new_writer)
+
+        def keep(rank: int, tables: Tables) -> None:
+            nonlocal last
+            last.result()
+            last = background.submit(made.result().add, rank, tables)
+
+        try:
+            yield keep
+            last.result()
+        finally:
+            background.submit(lambda: made.result().close()).result()
 
 
 def _with_rewrite(finding: Finding, source: Path | None, judge: Judge, on_gpu: bool) -> Finding:

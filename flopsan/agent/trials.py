@@ -22,6 +22,7 @@ from flopsan.runtime import revisions, store
 # Until one has been timed, a verdict is taken to last as long as this many diagnoses.
 DIAGNOSES_A_VERDICT = 2
 TIMING_SHARE = 0.6  # of a verdict
+OVERRUN = 0.03  # of the budget, to let a verdict end
 
 
 class EditedMeanwhile(Mapping[str, bytes]):
@@ -120,6 +121,11 @@ class JobTrials:
             with self._spending("agent"):
                 self.ledger.answers[key] = ask(left_s)
         return self.ledger.answers[key]
+
+    def watch_the_clock(self) -> None:
+        """Called all through a verdict, since one may take far longer than the others, as in compiling."""
+        if self._left_s(verdicts=0) < -OVERRUN * self.budget_s:
+            raise OutOfTime
 
     def note(self, candidates: Sequence[Candidate], is_final: bool = False) -> None:
         if is_final or len(candidates) >= len(self.ledger.candidates):  # or a resumed run is catching up

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 import libcst as cst
@@ -27,6 +28,7 @@ def read_sources(root: Path, files: Iterable[str]) -> tuple[dict[str, Source], l
     return sources, warnings
 
 
+@lru_cache(maxsize=256)  # every rank runs the same files
 def parse_source(data: bytes) -> Source:
     if data.count(b"\n") > MOST_LINES:
         raise ValueError(f"it has over {MOST_LINES:,} lines.")

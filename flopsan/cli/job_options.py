@@ -50,6 +50,9 @@ _OPTIONS = (
     ),
     click.option("--python", metavar="PATH", help="The job's interpreter. It needs torch, but not flopsan."),
     click.option(
+        "--include", metavar="PACKAGE", multiple=True, help="Treat this installed library as your own code."
+    ),
+    click.option(
         "--timeout", type=float, metavar="SECONDS", help="Take the job as hung after this long with no step."
     ),
     click.option(

@@ -13,11 +13,11 @@ import click
 
 import flopsan
 from flopsan.cli.agent_commands import brief, mcp
+from flopsan.cli.analyze_command import analyze
 from flopsan.cli.init_command import init
 from flopsan.cli.job_options import JobCommand, gate_options, job_options
 from flopsan.cli.output import as_json, emit, output_options
 from flopsan.cli.rewrite_commands import fix, log, optimize
-from flopsan.cli.rule_options import rule_options
 from flopsan.cli.source_commands import check, rules
 from flopsan.cli.tables import query, view
 from flopsan.errors import FlopsanError
@@ -51,45 +51,6 @@ class _Commands(click.Group):
 @click.version_option(flopsan.__version__, prog_name="flopsan")
 def main() -> None:
     """Find where a whole PyTorch job loses time, fix it, and prove the fix."""
-
-
-@main.command(cls=JobCommand)
-@click.argument("script", nargs=-1, metavar="[SCRIPT | TRACE... | DIR]")
-@job_options
-@click.option(
-    "--profiler", type=click.Choice(["torch", "nsys"]), help="What records the job.  [default: torch]"
-)
-@click.option(
-    "--max-syncs", type=float, metavar="N", help="With --virtual-gpu: exit with 1 above N syncs a step."
-)
-@click.option("--max-bytes", metavar="SIZE", help="The same for the bytes that a step copies, as in 10MB.")
-@click.option("--source", metavar="DIR", help="For a trace: the checkout of the code that it recorded.")
-@rule_options
-@output_options("text", "json", "agent")
-def analyze(output_format: str, output: Path | None, **job: Any) -> None:
-    """Rank what costs time, in a job or in a recorded trace.
-
-    \b
-      flopsan analyze train.py -- --batch-size 8
-      flopsan analyze -- python -m pkg.train
-      flopsan analyze -- bash run.sh
-      flopsan analyze trace.json.gz --source .
-
-    A job runs for a few steps. It is not edited, and what it writes goes to a scratch folder.
-    A trace is torch.profiler's or Nsight Systems'; a folder holds one for each rank.
-    """
-    from flopsan import api
-    from flopsan.report.progress import progress_display
-
-    with progress_display() as progress:
-        analysis = api.analyze(progress=progress, **job)
-    if output_format != "text":
-        emit(as_json(analysis.to_json(), output_format), output)
-    else:
-        from flopsan.report.terminal import analysis_report
-
-        emit(analysis_report(analysis), output)
-    sys.exit(int(bool(analysis.over_budget)))
 
 
 @main.command(cls=JobCommand)
@@ -129,5 +90,5 @@ def graph(run: str | None, output_format: str, output: Path | None) -> None:
     emit(whole if output_format == "json" else as_json(graph_part(whole), output_format), output)
 
 
-for command in (brief, check, fix, init, log, mcp, optimize, query, rules, view):
+for command in (analyze, brief, check, fix, init, log, mcp, optimize, query, rules, view):
     main.add_command(command)

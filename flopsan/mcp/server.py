@@ -31,6 +31,7 @@ StepAt = Annotated[str | None, Field(description="FILE:LINE or FILE:FUNCTION tha
 Python = Annotated[str | None, Field(description="The job's interpreter.")]
 Timeout = Annotated[float | None, Field(gt=0, description="Seconds with no step after which it is hung.")]
 VirtualGpu = Annotated[bool, Field(description="Run a CUDA job with no GPU, and count its copies and syncs.")]
+Include = Annotated[list[str], Field(description="Installed libraries that count as the project's.")]
 Offset = Annotated[int, Field(ge=0, le=10**6, description="How many items to pass over.")]
 Limit = Annotated[int, Field(ge=1, le=10**6)]
 Level = Literal["exact", "rounding", "precision", "behaviour"] | None
@@ -67,6 +68,7 @@ def build_server(root: Path, trust_packs: bool) -> MCPServer[Any]:
         python: Python = None,
         timeout: Timeout = None,
         virtual_gpu: VirtualGpu = False,
+        include: Include = [],
         select: Rules = [],
         ignore: Rules = [],
     ) -> str:
@@ -154,6 +156,7 @@ def build_server(root: Path, trust_packs: bool) -> MCPServer[Any]:
         python: Python = None,
         timeout: Timeout = None,
         virtual_gpu: VirtualGpu = False,
+        include: Include = [],
     ) -> str:
         """Gate the uncommitted edits: do they compute the same, within the memory budget, measurably faster?
         It launches the job about five times. Keep the edit only if `verdict` is `faster`."""

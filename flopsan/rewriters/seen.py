@@ -49,6 +49,22 @@ class Seen:
     constant: ByLine[bool] = field(default_factory=dict)  # whether its FX ops need no input or parameter
     made: ByLine[list[Made]] = field(default_factory=dict)
 
+    def with_rank(self, other: Seen) -> Seen:
+        """Another rank adds what only it ran."""
+
+        def joined(ours: ByLine[Fact], theirs: ByLine[Fact]) -> ByLine[Fact]:
+            return {file: {**theirs.get(file, {}), **ours.get(file, {})} for file in {**ours, **theirs}}
+
+        return replace(
+            self,
+            files={**other.files, **self.files},
+            shapes_vary=self.shapes_vary or other.shapes_vary,
+            hits=joined(self.hits, other.hits),
+            ops=joined(self.ops, other.ops),
+            constant=joined(self.constant, other.constant),
+            made=joined(self.made, other.made),
+        )
+
     def moved(self, file: str, lines: LineMap) -> Seen:
         """The same, once `file` has been edited."""
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -68,6 +69,7 @@ class Diagnosis:
     warnings: tuple[str, ...]
     notes: Mapping[str, Any]  # by rule, for comparing ranks
     minor: tuple[Finding, ...] = ()  # too small or unsure for a report, but with a rewrite to try
+    unreported_ns: Mapping[str, float] = field(default_factory=dict)  # by rule: claimed, and in no finding
 
 
 def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding] = ()) -> Diagnosis:
@@ -82,9 +84,11 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
     cleared: list[Cleared] = []
     judged: list[Judged] = []
     minor: list[Finding] = []
+    unreported_ns: dict[str, float] = {}
     claims = Claims(profile, rules, suspects)
     for rule in rules:
         seen_ns, twins, excuse, own, guesses = 0.0, Counter[str](), None, [], []
+        is_excused = False
         for claim in sorted(claims.of(rule), key=_position):
             granted = unclaimed[claim.slices] * claim.shares
             if claim.is_guess:
@@ -94,14 +98,16 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
             unclaimed[claim.slices] -= granted
             cost_ns = float(granted.sum())
             seen_ns, excuse = seen_ns + cost_ns, excuse or claim.excuse
+            is_excused = is_excused or bool(claim.excuse and cost_ns >= SPREAD_SHARE * total_ns)
             if cost_ns > 0 and cost_ns >= _least_ns(profile, claim):
                 unreported[claim.slices] -= granted
                 own.append(_finding(profile, rule, claim, granted, twins))
             elif claim.rewrite and cost_ns >= MINOR_SHARE * total_ns:
                 minor.append(_finding(profile, rule, claim, granted, twins.copy()))
         minor += guesses
+        unreported_ns[rule.name] = seen_ns - sum(each.cost_ns or 0 for each in own)
         if not own and not guesses and claims.can_clear(rule):
-            if seen_ns >= SPREAD_SHARE * total_ns:
+            if seen_ns >= SPREAD_SHARE * total_ns and not is_excused:
                 excuse = f"{units.percent(seen_ns / total_ns)}, spread over many lines"
             cleared.append(Cleared(rule.name, rule.subject or rule.name, seen_ns / total_ns, excuse))
         findings += own
@@ -120,6 +126,7 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
         tuple(claims.warnings),
         notes,
         ranked(minor),
+        unreported_ns,
     )
     return _as_modelled(diagnosis) if profile.modelled else diagnosis
 
@@ -174,8 +181,11 @@ def _verdict(profile: Profile, suspect: Finding, measured: Sequence[Finding], ca
     return "unmeasured" if ran else None
 
 
-def _position(claim: Claim) -> tuple[str, int]:
-    return (claim.place.file, claim.place.line) if claim.place else ("", 0)
+def _position(claim: Claim) -> tuple[bool, str, int]:
+    """One that is never reported takes only what the others leave."""
+    return math.isinf(claim.smallest_share), *(
+        (claim.place.file, claim.place.line) if claim.place else ("", 0)
+    )
 
 
 def _finding(profile: Profile, rule: Rule, claim: Claim, costs: Float64, twins: Counter[str]) -> Finding:

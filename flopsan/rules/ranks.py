@@ -17,11 +17,14 @@ _SURENESS = ("unmeasured", "cleared", "confirmed")
 def merge_diagnoses(ranks: Sequence[Diagnosis], wall_ns: int, rules: Sequence[Rule]) -> Diagnosis:
     """One finding for all the ranks that have it. It costs the mean over every rank, so shares add up."""
     alike: dict[str, list[Finding]] = defaultdict(list)
+    minor: dict[str, list[Finding]] = defaultdict(list)
     cleared: dict[str, list[Cleared]] = defaultdict(list)
     rest: Counter[Unexplained] = Counter()
     for rank in ranks:
         for finding in rank.findings:
             alike[finding.id].append(finding)
+        for finding in rank.minor:
+            minor[finding.id].append(finding)
         for each in rank.cleared:
             cleared[each.rule].append(each)
         rest.update({replace(each, cost_ns=0, share=0.0): each.cost_ns for each in rank.unexplained})
@@ -30,9 +33,14 @@ def merge_diagnoses(ranks: Sequence[Diagnosis], wall_ns: int, rules: Sequence[Ru
     for rule in rules:
         notes = [rank.notes[rule.name] for rank in ranks if rule.name in rank.notes]
         if rule.across and len(notes) > 1:
+            within = rule.across.within
+            spare_ns = int(sum(rank.unreported_ns.get(within, 0) for rank in ranks) / len(ranks))
             try:
                 for claim in rule.across.compare(notes):
-                    findings = _carved(findings, rule.name, rule.across.within, claim, wall_ns)
+                    findings = _carved(findings, rule.name, within, claim, wall_ns, spare_ns)
+                    spare_ns = max(0, spare_ns - int(claim.cost_ns))
+                    if findings[-1:] and findings[-1].rule == rule.name:
+                        cleared.pop(within, None)
             except Exception as error:
                 warnings.append(failure(rule, error))
     judged = sorted(
@@ -48,6 +56,7 @@ def merge_diagnoses(ranks: Sequence[Diagnosis], wall_ns: int, rules: Sequence[Ru
         tuple({each.id: each for each in judged}.values()),
         tuple(warnings),
         {},
+        ranked(_merged(own, len(ranks), wall_ns) for key, own in minor.items() if key not in alike),
     )
 
 
@@ -66,15 +75,17 @@ def _merged(own: Sequence[Finding], ranks: int, wall_ns: int) -> Finding:
     )
 
 
-def _carved(findings: list[Finding], rule: str, within: str, claim: RankClaim, wall_ns: int) -> list[Finding]:
-    """The claim's cost is taken from the findings of `within`, each in proportion."""
+def _carved(
+    findings: list[Finding], rule: str, within: str, claim: RankClaim, wall_ns: int, spare_ns: int
+) -> list[Finding]:
+    """The claim's cost is taken from what `within` left unreported, and then from its findings alike."""
     whole_ns = sum(each.cost_ns or 0 for each in findings if each.rule == within)
-    cost_ns, place = int(min(claim.cost_ns, whole_ns)), claim.place
+    cost_ns, place = int(min(claim.cost_ns, whole_ns + spare_ns)), claim.place
     if cost_ns < Claim.smallest_share * wall_ns:
         return findings
     kept = [each for each in findings if each.rule != within or not each.cost_ns]
     for each in findings:
-        left_ns = (each.cost_ns or 0) * (whole_ns - cost_ns) // whole_ns
+        left_ns = (each.cost_ns or 0) * (whole_ns - max(0, cost_ns - spare_ns)) // max(1, whole_ns)
         if each.rule == within and left_ns >= Claim.smallest_share * wall_ns:
             kept.append(replace(each, cost_ns=left_ns, share=left_ns / wall_ns))
     finding = Finding(

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from flopsan.errors import FlopsanError
-from flopsan.runtime.counts import counted
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal
 from flopsan.runtime.launch import NO_EDITS, Edits, Launch, Progress
 from flopsan.runtime.listing import listed_steps
 from flopsan.runtime.nsys_session import nsys_session
 from flopsan.runtime.probe import schedule, signals
-from flopsan.runtime.recording import Assembler, Recording, timed_steps
+from flopsan.runtime.readers.numbering import missing_ranks
+from flopsan.runtime.recording import RankRecord, timed_steps
 
 # Fewer timed steps than this are no sample, and a job is then timed from its second step, or whole.
 FEWEST_STEPS = 3
@@ -27,17 +27,21 @@ MOST_CAUSES = 3
 CAUSE_SHARE = 0.03  # of the timed steps; a smaller cost is not worth another launch
 
 
+Ranks = Mapping[int, Journal]
+
+
 class _Capture:
     def __init__(self, job: Job, run: Path, progress: Progress, edits: Edits) -> None:
         self._job, self._run, self._progress, self._edits = job, run, progress, edits
-        self.assembler = Assembler()
         self.startup_ns: int | None = None
         self.ranks = 1
+        self.warnings: list[str] = []
 
-    def launch(self, doing: str, **plan: Any) -> Journal:
-        plan = {"task": "profile", "profiler": self._job.profiler, **plan}
-        session = nsys_session() if self._job.profiler == "nsys" else nullcontext()
-        with session as nsys, Launch(self._job, self._run, plan, self._edits, nsys) as launch:
+    def launch(self, doing: str, **plan: Any) -> Ranks:
+        """The process that is the job comes first. Under nsys and on the virtual GPU it is the only one."""
+        job, plan = self._job, {"task": "profile", "profiler": self._job.profiler, **plan}
+        session = nsys_session() if job.profiler == "nsys" else nullcontext()
+        with session as nsys, Launch(job, self._run, plan, self._edits, nsys) as launch:
             journal = launch.wait(self._progress, doing)
             if nsys:
                 self._progress("Reading the Nsight Systems report")
@@ -51,17 +55,22 @@ class _Capture:
         if self.startup_ns is None and journal.all("signal"):
             self.startup_ns = journal.last("signal")["wall_ns"] - launch.started_wall_ns
         self.ranks = max(1, len({each.rank for each in launch.journals.having("signal")}))
-        self.assembler.warnings += [*launch.warnings, *(each["message"] for each in journal.all("warning"))]
-        return journal
+        self.warnings += launch.warnings
+        others = {rank: each for rank, each in launch.journals.ranks().items() if rank != journal.rank}
+        return {journal.rank: journal, **({} if nsys or job.virtual_gpu else others)}
+
+
+def _main(ranks: Ranks) -> Journal:
+    return next(iter(ranks.values()))
 
 
 def capture(
     job: Job, run: Path, steps: int | None, skip: int, progress: Progress, edits: Edits = NO_EDITS
-) -> Recording:
+) -> list[RankRecord]:
     state = _Capture(job, run, progress, edits)
-    assembler, warnings = state.assembler, state.assembler.warnings
     doing, steps_of = ("Running", listed_steps) if job.virtual_gpu else ("Timing", timed_steps)
-    timing = first = state.launch(f"{doing} the job", steps=steps, skip=skip)
+    timing = state.launch(f"{doing} the job", steps=steps, skip=skip)
+    first, warnings = _main(timing), state.warnings
     signal, count = best_signal(first)
     if job.marker and not count:
         raise FlopsanError(f"The job never reached {job.marker.file}:{job.marker.line}, named by --step-at.")
@@ -74,9 +83,9 @@ def capture(
             timing = state.launch(
                 f"{doing} the job's steps", steps=steps, skip=skip, signal=signal, first=start
             )
-    timed = steps_of(timing)
+    main = _main(timing)
+    timed = steps_of(main)
     whole = len(timed) < min(FEWEST_STEPS, steps or FEWEST_STEPS)
-    progress("Reading the trace")
     if whole:
         aim = "tell a steady state" if job.virtual_gpu else "time"
         reason = f"ended after {count} step{'s' * (count != 1)}, too few to {aim}"
@@ -84,39 +93,47 @@ def capture(
             reason = "has no loop that calls a module, a loader or an optimizer (--step-at names any other)"
         warnings.append(f"The job {reason}, so it is analyzed whole, start-up included.")
     if job.virtual_gpu:
-        timing = state.launch("Running the whole job", whole=True) if whole else timing
-        assembler.add_listing(timing)
+        timing, profiles = state.launch("Running the whole job", whole=True) if whole else timing, []
     elif whole:
-        assembler.add_timing(timing, whole)
-        assembler.add_profile(state.launch("Profiling the whole job", whole=True))
+        timing, profiles = {main.rank: main}, [state.launch("Profiling the whole job", whole=True)]
     else:
-        assembler.add_timing(timing, whole)
-        if len(timed) < (steps or COMFORTABLE_STEPS) and not timing.last("end")["stopped"]:
+        timing, profiles = {rank: each for rank, each in timing.items() if timed_steps(each)}, [timing]
+        if len(timed) < (steps or COMFORTABLE_STEPS) and not main.last("end")["stopped"]:
             warnings.append(
                 f"The job ended after {count} steps, which left only {len(timed)} to time after warm-up. "
                 "A longer job gives steadier figures and shows periodic costs."
             )
-        assembler.add_profile(timing)
-        if wanted := _steps_to_profile(timing, timed):
-            plan = {"windows": wanted, "signal": signal, "fx": not timing.all("fx")}
-            assembler.add_profile(state.launch("Profiling the steps that the first run missed", **plan))
-    if timing.last("signal").get("gave_up"):
+        # A slow step holds up every rank, so the first one's stand for all.
+        if wanted := _steps_to_profile(main, timed):
+            plan = {"windows": wanted, "signal": signal, "fx": not main.all("fx")}
+            profiles.append(state.launch("Profiling the steps that the first run missed", **plan))
+    if main.last("signal").get("gave_up"):
         warnings.append(
             f"The job's optimizer had not stepped after {signals.PATIENCE_WITH_OPTIMIZER_S:.0f} s, "
             f"so these steps are its {signal[0]} calls. Name the step that you mean with --step-at."
         )
-    if state.ranks > 1:
-        warnings.append(f"The job has {state.ranks} ranks; only rank {timing.rank} is analyzed.")
-    end = timing.last("end")
-    return assembler.recording(
-        signal=None if whole else signal,
-        signal_stack=assembler.stack_numbers(timing)[timing.last("signal").get("stack", -1)],
-        startup_ns=None if whole or job.virtual_gpu else state.startup_ns,
-        files=tuple(end["files"]),
-        machine=end["machine"],
-        ranks=state.ranks,
-        counted=counted(timing),
-    )
+    progress("Reading the trace")
+    startup_ns = None if whole or job.virtual_gpu else state.startup_ns
+    return rank_records(timing, profiles, None if whole else signal, startup_ns, warnings, state.ranks)
+
+
+def rank_records(
+    timing: Ranks,
+    profiles: Sequence[Ranks],
+    signal: tuple[str, int] | None,
+    startup_ns: int | None,
+    warnings: Sequence[str],
+    stepping: int = 1,
+) -> list[RankRecord]:
+    """`stepping` is how many ranks made steps, saved or not."""
+    missing = missing_ranks(timing, world) if (world := _main(timing).world) > 1 else None
+    records = []
+    for rank, journal in timing.items():
+        own = [each[rank] for each in profiles if rank in each]
+        said = (entry["message"] for each in (journal, *own) for entry in each.all("warning"))
+        notes = [*warnings, *said, *filter(None, [missing])]
+        records.append(RankRecord(journal, own, signal, startup_ns, max(stepping, len(timing)), notes))
+    return records
 
 
 def best_signal(journal: Journal) -> tuple[tuple[str, int], int]:

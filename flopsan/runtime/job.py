@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,12 @@ from flopsan.runtime.marker import Marker, find_marker
 ROOT_MARKS = ("flopsan.toml", ".git", "pyproject.toml", "setup.py")
 OLDEST_PYTHON = (3, 9)
 PROFILERS = ("torch", "nsys")
+SPREADING = ("srun", "mpirun", "mpiexec")
+_FIND_PACKAGE = """
+import importlib.util, sys
+spec = importlib.util.find_spec(sys.argv[1])
+print(*spec.submodule_search_locations or [spec.origin], sep="\\n")
+"""
 _HAS_TORCH = f"""
 import importlib.util, sys
 sys.exit(sys.version_info < {OLDEST_PYTHON} or not importlib.util.find_spec("torch"))
@@ -36,6 +42,29 @@ class Job:
     marker: Marker | None = None
     profiler: str = "torch"  # one of PROFILERS
     virtual_gpu: bool = False
+    included: tuple[tuple[str, Path], ...] = ()  # installed packages that count as the project's
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether its launcher starts processes that are not its children, perhaps on other machines."""
+        return Path(self.argv[0]).name in SPREADING
+
+    def roots(self, overlay: str = "") -> dict[str, str]:
+        """The folders of its code, also under an overlay, each with its path from the project's top."""
+        packages = ((path, os.path.relpath(path.resolve(), self.root)) for _, path in self.included)
+        named = [
+            *((str(each), name) for path, name in packages for each in (path, path.resolve())),
+            (str(self.root), ""),
+        ]
+        return {f"{above}{path}": name for above in (overlay, "") for path, name in named}
+
+    def on_path(self, environment: Mapping[str, str]) -> dict[str, str]:
+        if not self.first_on_path:
+            return dict(environment)
+        return {
+            **environment,
+            "PATH": f"{self.first_on_path}{os.pathsep}{environment.get('PATH', os.defpath)}",
+        }
 
     def with_arguments(self, arguments: str) -> Job:
         return replace(self, argv=(*self.argv, *split_command(arguments)), label=f"{self.label} {arguments}")
@@ -70,6 +99,7 @@ def resolve_job(
     step_at: str | None = None,
     profiler: str = "torch",
     virtual_gpu: bool = False,
+    include: Sequence[str] = (),
 ) -> Job:
     """The job that runs `script` with `arguments`, or with no script, the command `arguments`."""
     words = [*([os.fspath(script)] if script is not None else []), *arguments]
@@ -92,7 +122,10 @@ def resolve_job(
         path = os.pathsep.join(filter(None, [str(first_on_path or ""), os.environ.get("PATH")]))
         if not shutil.which(str(cwd / argv[0]) if os.sep in argv[0] else argv[0], path=path):
             raise FlopsanError(f"Cannot run {argv[0]}: there is no such program, or it is not executable.")
-    root = _root_of(words, cwd)
+    root, python_in_use = (
+        _root_of(words, cwd),
+        interpreter if first_on_path else shutil.which("python") or "python3",
+    )
     return Job(
         argv=tuple(argv),
         label=shlex.join(words),
@@ -104,6 +137,7 @@ def resolve_job(
         marker=find_marker(step_at, root, cwd) if step_at else None,
         profiler=profiler,
         virtual_gpu=virtual_gpu,
+        included=tuple((name, path) for name in include for path in _package(name, python_in_use, cwd)),
     )
 
 
@@ -128,6 +162,23 @@ def _interpreter(python: str | os.PathLike[str] | None, cwd: Path) -> str:
         oldest = ".".join(map(str, OLDEST_PYTHON))
         raise FlopsanError(f"--python {name} must be Python {oldest} or later, with torch installed.")
     return os.path.abspath(found)
+
+
+def _package(name: str, python: str, cwd: Path) -> list[Path]:
+    """Where the job's interpreter has it. Nothing of it is imported."""
+    top, *inner = name.split(".")
+    if not all(each.isidentifier() for each in (top, *inner)) or name == "torch":
+        raise FlopsanError(
+            f"--include takes the name by which a library other than torch is imported, not {name!r}."
+        )
+    done = subprocess.run([python, "-c", _FIND_PACKAGE, top], cwd=cwd, capture_output=True, check=False)
+    places = (cwd.joinpath(os.fsdecode(line), *inner) for line in done.stdout.splitlines())
+    found = [each for place in places for each in (place, place.with_suffix(".py")) if each.exists()]
+    if not found:
+        raise FlopsanError(
+            f"--include {name}: {python} has no such package in Python. Name it as it is imported."
+        )
+    return list(dict.fromkeys(found))
 
 
 def _has_torch(python: str | None) -> bool:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from flopsan.runtime.probe.journal import name_of
 from flopsan.runtime.table import NONE
 
 Entry = dict[str, Any]
@@ -15,7 +16,7 @@ Entry = dict[str, Any]
 
 @dataclass
 class Journal:
-    pid: int
+    name: str  # its pid and its machine
     entries: dict[str, list[Entry]] = field(default_factory=dict)
     read_bytes: int = 0
 
@@ -27,6 +28,16 @@ class Journal:
         return self.entries.get(kind, [{}])[-1]
 
     @property
+    def pid(self) -> int:
+        """NONE for a process on another machine."""
+        pid = int(self.name.partition("@")[0])
+        return pid if self.name == name_of(pid) else NONE
+
+    @property
+    def world(self) -> int:
+        return int((self.last("signal") or self.last("process")).get("world", 1))
+
+    @property
     def rank(self) -> int:
         return int(self.last("signal").get("rank") or self.last("process").get("rank", 0))
 
@@ -36,15 +47,15 @@ class Journals:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._journals: dict[int, Journal] = {}
+        self._journals: dict[str, Journal] = {}
 
     def refresh(self) -> bool:
         """Read what is new. True if anything was."""
         grew = False
         for entry in os.scandir(self._folder):
             if entry.name.endswith(".jsonl"):
-                pid = int(entry.name.removesuffix(".jsonl"))
-                journal = self._journals.setdefault(pid, Journal(pid))
+                name = entry.name.removesuffix(".jsonl")
+                journal = self._journals.setdefault(name, Journal(name))
                 if entry.stat().st_size > journal.read_bytes:
                     _read(Path(entry.path), journal)
                     grew = True
@@ -55,21 +66,29 @@ class Journals:
 
     def main(self) -> Journal | None:
         """The process that is the job: the lowest rank of those that were stopped, or else the busiest."""
+        return max(self._journals.values(), key=_claim, default=None)
 
-        def claim(journal: Journal) -> tuple[bool, bool, int, int, int, int]:
-            end = journal.last("end")
-            calls = sum(count for _, _, count in end.get("signals", ()))
-            steps = len(journal.all("step"))
-            return (
-                end.get("stopped", False),
-                steps > 0,
-                -journal.rank,
-                steps,
-                calls,
-                end.get("duration_ns", 0),
-            )
+    def ranks(self) -> dict[int, Journal]:
+        """The process of each rank that saved its steps. What its loaders' workers wrote is added to it."""
+        saved = (each for each in self.having("signal") if each.all("stacks") and each.all("end"))
+        found = {each.rank: each for each in sorted(saved, key=_claim)}
+        workers = [entry for each in self.having("worker") for entry in each.all("worker")]
+        for each in found.values():
+            each.entries["workers"] = [entry for entry in workers if entry["parent"] == each.name]
+        return dict(sorted(found.items()))
 
-        return max(self._journals.values(), key=claim, default=None)
+    def expected_ranks(self, is_spread: bool) -> int:
+        """All of them if the launcher reaches other machines, and otherwise this machine's."""
+        stepping = self.having("signal")
+        if is_spread or any(each.pid == NONE for each in stepping):
+            return max((each.world for each in stepping), default=1)
+        return max((int(each.last("signal").get("local_ranks", 1)) for each in stepping), default=1)
+
+
+def _claim(journal: Journal) -> tuple[bool, bool, int, int, int, int]:
+    end, steps = journal.last("end"), len(journal.all("step"))
+    calls = sum(count for _, _, count in end.get("signals", ()))
+    return (end.get("stopped", False), steps > 0, -journal.rank, steps, calls, end.get("duration_ns", 0))
 
 
 def _read(path: Path, journal: Journal) -> None:

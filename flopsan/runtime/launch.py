@@ -113,7 +113,8 @@ class Launch:
             **({"signal": ["marker", 0]} if job.marker else {}),
             "virtual_gpu": job.virtual_gpu,
             "redirect": scratch.probe_plan(),
-            "roots": [str(scratch.mirror), str(job.root)],
+            "roots": job.roots(str(scratch.mirror).removesuffix(str(job.root))),
+            "writable": scratch.writable,
             "records": str(self.records),
             "log": str(self.log),
         }
@@ -124,14 +125,12 @@ class Launch:
         if self._plan.get("dropout_off"):
             # The compiler's cache would keep a graph with no dropout under the key of the user's own.
             environment.update(TORCHINDUCTOR_FORCE_DISABLE_CACHES="1", TORCHINDUCTOR_AUTOGRAD_CACHE="0")
-        if job.first_on_path:
-            environment["PATH"] = os.pathsep.join(
-                [str(job.first_on_path), environment.get("PATH", os.defpath)]
-            )
         order: dict[str, Any] = {
             "argv": scratch.command(job.argv),
             "cwd": str(scratch.cwd),
-            "environment": stage_probe(self._folder / "probe", plan, scratch.environment(environment)),
+            "environment": stage_probe(
+                self._folder / "probe", plan, scratch.environment(job.on_path(environment))
+            ),
             "writable": scratch.writable,
             "log": str(self.log),
             "records": str(self.records),
@@ -214,8 +213,16 @@ class Launch:
             raise FlopsanError(f"The probe failed: {fault['message']}. See {self._folder / 'fault.txt'}.")
         halted = self.journals.having("halt")
         stepping = [each for each in self.journals.having("signal") if not each.all("end") or each in halted]
-        if halted and all(each.all("halt") for each in stepping) and len(halted) >= self._ranks():
+        if (
+            halted
+            and all(each.all("halt") for each in stepping)
+            and len(halted) >= self.journals.expected_ranks(self.job.is_spread)
+        ):
             return True
+        if crashed := [each for each in self.journals.having("crash") if each.world > 1]:
+            # The others would wait for it for half an hour, or fail in their turn.
+            first = min(crashed, key=lambda each: each.last("crash")["wall_ns"])
+            raise self._failure(f"failed on rank {first.rank}, with {first.last('crash')['error'][:300]}")
         main = self.journals.main()
         if main and main.all("capturing") and not main.all("closed"):
             # The measurements are in. A model that kills or stalls the FX capture costs only its graph.
@@ -232,15 +239,12 @@ class Launch:
             raise self._failure(f"failed {_ending(self.status)}".strip())
         return True
 
-    def _ranks(self) -> int:
-        """How many ranks this machine runs."""
-        return max(int(each.last("process").get("local_ranks", 1)) for each in self.journals.having("halt"))
-
     def _check_hang(self) -> None:
         now = time.monotonic()
         if now - self._last_step_s > (self.job.timeout_s or STEP_TIMEOUT_S):
             self._hung(f"made no step for {now - self._last_step_s:.0f} s")
-        if self.job.timeout_s is None and now - self._last_life_s > SILENT_TIMEOUT_S / 2:
+        is_seen = self.job.timeout_s is None and not self.job.is_spread  # or it works where we cannot look
+        if is_seen and now - self._last_life_s > SILENT_TIMEOUT_S / 2:
             pids = processes.descendants(self._supervisor.pid)
             life = (self.log.stat().st_size, processes.cpu_seconds(pids))
             idle_s = IDLE_CPU_SHARE * (now - self._last_life_s)

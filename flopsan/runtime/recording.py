@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from flopsan.runtime.counts import Counted
+from flopsan.runtime.counts import Counted, counted
 from flopsan.runtime.journals import Entry, Journal
 from flopsan.runtime.listing import listed_events, listed_steps
 from flopsan.runtime.probe import schedule
@@ -19,6 +19,8 @@ from flopsan.runtime.readers.trace import Gpu
 from flopsan.runtime.schema import Events, Memory, Samples, Stacks, Steps
 from flopsan.runtime.table import NONE
 from flopsan.runtime.window_trace import read_window
+
+MOST_WORKER_SAMPLES = 200
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,53 @@ def timed_steps(journal: Journal) -> dict[int, int]:
     return {timed["first"] + at: each + drain_ns for at, each in enumerate(durations) if at >= warm_up}
 
 
+@dataclass(frozen=True)
+class RankRecord:
+    """One rank's journals. They become its recording in whichever process reads its traces."""
+
+    timing: Journal
+    profiles: Sequence[Journal]  # none on the virtual GPU, where `timing` has it all
+    signal: tuple[str, int] | None
+    startup_ns: int | None
+    ranks: int
+    warnings: Sequence[str]
+
+    @property
+    def rank(self) -> int:
+        return self.timing.rank
+
+    def files(self) -> set[str]:
+        """All of the project's that it ran, in its loaders' workers too."""
+        journals = (self.timing, *self.profiles)
+        stacks = (stack[1] for each in journals for stack in each.last("stacks")["stacks"])
+        samples = (sample for entry in self.timing.all("workers") for sample in entry["samples"])
+        return {
+            *self.timing.last("end")["files"],
+            *stacks,
+            *(line[0] for each in samples for line in each[0]),
+        }
+
+    def recording(self) -> Recording:
+        """It can be made only once, since the traces' files are removed."""
+        assembler, timing, end = Assembler(), self.timing, self.timing.last("end")
+        assembler.warnings += self.warnings
+        if self.profiles:
+            assembler.add_timing(timing, whole=self.signal is None)
+        else:
+            assembler.add_listing(timing)
+        for each in self.profiles:
+            assembler.add_profile(each)
+        return assembler.recording(
+            signal=self.signal,
+            signal_stack=assembler.stack_numbers(timing)[timing.last("signal").get("stack", NONE)],
+            startup_ns=self.startup_ns,
+            files=tuple(end["files"]),
+            machine=end["machine"],
+            ranks=self.ranks,
+            counted=counted(timing),
+        )
+
+
 class Assembler:
     """Gathers the journals of a job's launches. Each has its own stack numbers; the tables have one set."""
 
@@ -159,6 +208,8 @@ class Assembler:
         for entry in journal.last("settings").get("settings", ()):
             facts = {key: value for key, value in entry.items() if key not in ("name", "stack", "used_at")}
             used_at = tuple(numbers[each] for each in entry.get("used_at", ()))
+            if facts.get("workers"):
+                facts["in_workers"] = self._in_workers(journal, facts["dataset"])
             setting = Setting(entry["name"], numbers[entry["stack"]], used_at, facts)
             self._settings.setdefault((setting.name, setting.stack), setting)
         for entry in journal.all("fx"):
@@ -171,6 +222,17 @@ class Assembler:
                 self.warnings.append(
                     f"FX could not capture {entry['name']} whole, so {result} ({entry['error']})."
                 )
+
+    def _in_workers(self, journal: Journal, dataset: str) -> list[tuple[int, str, int]]:
+        """The time of a loader's workers, by stack and innermost library function."""
+        times: Counter[tuple[int, str]] = Counter()
+        for entry in journal.all("workers"):
+            for lines, leaf, duration_ns in entry["samples"] if entry["dataset"] == dataset else ():
+                stack = NONE
+                for file, line, name in lines:
+                    stack = self._stacks.setdefault((stack, file, line, name), len(self._stacks))
+                times[stack, leaf] += duration_ns
+        return [(*key, duration_ns) for key, duration_ns in times.most_common(MOST_WORKER_SAMPLES)]
 
     def _add_window(self, window: Entry, numbers: Mapping[int, int]) -> None:
         trace = read_window(window)

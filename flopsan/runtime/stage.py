@@ -20,6 +20,7 @@ def stage_probe(folder: Path, plan: Mapping[str, object], environment: Mapping[s
     our_parity = Path(parity.__file__).parent
     shutil.copyfile(our_parity / "_projections.py", package / "sketch.py")
     shutil.copytree(our_parity, folder / "fallback" / "parity", ignore=no_caches)
+    shutil.copyfile(Path(__file__).with_name("landlock.py"), package / "landlock.py")
     (package / "sitecustomize.py").rename(folder / "sitecustomize.py")
     (folder / "plan.json").write_text(json.dumps(plan), encoding="utf-8")
     path = os.pathsep.join(filter(None, [str(folder), environment.get("PYTHONPATH")]))

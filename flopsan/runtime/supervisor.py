@@ -68,7 +68,7 @@ def supervise(order: dict[str, Any]) -> None:
 
 def _has_probe(processes: Any, records: str) -> bool:
     for pid in processes.descendants(os.getpid()):
-        if os.path.exists(os.path.join(records, f"{pid}.jsonl")):
+        if os.path.exists(os.path.join(records, f"{pid}@{os.uname().nodename}.jsonl")):
             return True
     return False
 

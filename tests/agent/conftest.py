@@ -157,7 +157,7 @@ def job(project, pretend, monkeypatch):
 
     class Gate:
         def __init__(self, bench, *rest):
-            self.base = bench.base
+            self.base, project.progress = bench.base, bench.progress
 
         def text(self, proposals):
             files = {**self.base, **{each.file: each.after for each in proposals}}

@@ -2,6 +2,8 @@
 
 import json
 import subprocess
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,6 +17,21 @@ from flopsan.runtime import store
 
 SOURCE = 'slow("work", 10)\n\nslow("a", 50)\n\nslow("b", 40)\n'
 FIXED = 'slow("work", 10)\n\nfast("a", 0)\n\nfast("b", 0)\n'
+
+
+def test_a_verdict_that_runs_over_the_budget_is_given_up(job, monkeypatch):
+    clock = SimpleNamespace(now_s=0.0)
+    monkeypatch.setattr(time, "monotonic", lambda: clock.now_s)
+
+    def linger():
+        if job.asked[-1:] == ["check b"] and not clock.now_s:
+            clock.now_s = 700.0
+            job.progress("Timing b")
+
+    job.meanwhile = linger
+    result = job.optimize(time_budget="10 min")
+    assert ([each["rewrite"] for each in result.candidates], result.untried) == (["a"], ("b",))
+    assert result.patch and "time b" not in job.asked
 
 
 def git(job, *words):

@@ -69,7 +69,8 @@ for batch in torch.utils.data.DataLoader(Data(), batch_size=2):
 
 def claims_of(project, script, arguments=()):
     job = resolve_job(script, arguments, cwd=project.folder)
-    profile = job_profile(capture(job, store.new_run(job.root), 10, 0, no_progress), job.root, script)
+    (record,) = capture(job, store.new_run(job.root), 10, 0, no_progress)
+    profile = job_profile(record.recording(), job.root, script)
     return {rule.name: list(rule.find(profile)) for rule in RULES if rule.find and not rule.needs_gpu}
 
 

@@ -76,7 +76,7 @@ def record(project, *command, **plan):
 
 def analyze(project):
     job = resolve_job("train.py", [], cwd=project.folder, profiler="nsys")
-    return capture(job, store.new_run(job.root), 3, 0, no_progress)
+    return capture(job, store.new_run(job.root), 3, 0, no_progress)[0].recording()
 
 
 def products(events):

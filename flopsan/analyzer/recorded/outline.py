@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import warnings
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.util import decode_source
 
 from flopsan.analyzer.source import Function, Loop, Source, Span
@@ -27,6 +28,7 @@ class Outline:
         )
 
 
+@lru_cache(maxsize=1024)  # every rank names the same files
 def read_outline(data: bytes) -> Outline:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of the file's own escapes

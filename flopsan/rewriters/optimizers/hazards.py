@@ -22,7 +22,9 @@ _SIGNS = (
 def check_parameters(site: Site) -> None:
     """In the optimizer's file, and in those that may define its model."""
     if site.files.mention(r"\bchannels_last") and site.files.mention(r"(?i)opt\w*\.load_state_dict"):
-        raise Unsafe("The model is channels-last, and the fused kernels misread a state saved in another layout.")
+        raise Unsafe(
+            "The model is channels-last, and the fused kernels misread a state saved in another layout."
+        )
     _check_file(site, site.source)
     for other in _imported(site):
         try:

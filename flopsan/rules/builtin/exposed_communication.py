@@ -13,6 +13,7 @@ at the log line.
 from __future__ import annotations
 
 import ast
+import math
 import re
 from collections.abc import Iterator
 
@@ -31,8 +32,9 @@ from flopsan.rules import (
     last_name,
     units,
 )
+from flopsan.rules.builtin.collectives import waiting
 from flopsan.rules.builtin.transfers import each_step
-from flopsan.rules.tables import NONE, Ids, common_stack, cover_of, joined, positions, short, union_ns
+from flopsan.rules.tables import Ids, common_stack, joined, positions, short, union_ns
 
 DDP_FORWARD = "DistributedDataParallel.forward"
 REDUCER_OPS = r"reducer::copy_bucket"
@@ -48,20 +50,22 @@ def find(profile: Profile) -> Iterator[Claim]:
 
 
 def _on_cpu(profile: Profile) -> Iterator[Claim]:
-    """Gloo works on threads of its own, while the backward pass waits for it outside any op."""
+    """A CPU has no core to hide a collective on, so only needless ones are a finding."""
     events, slices = profile.events, profile.slices
     reducing = profile.where((events.name == "c10d::allreduce_") & (events.phase == "backward"))
-    needless = _needless_share(profile, reducing)
-    if not needless:
-        return
-    gloo = profile.where(events.name == "gloo:all_reduce")
-    waiting = positions((slices.phase == "backward") & (slices.event == NONE))
-    waiting = waiting[cover_of(events, gloo).at(slices.start_ns[waiting]) != NONE]
-    own = joined(
-        waiting, profile.slices_of(joined(reducing, profile.where(events.name.matches(REDUCER_OPS))))
-    )
+    waits, needless = waiting(profile)[0], _needless_share(profile, reducing)
+    if needless:
+        yield _accumulating(profile, reducing, waits[slices.phase[waits] == "backward"], needless)
+    if waits.size:
+        excuse = f"{units.percent(profile.cost_ns(waits) / profile.total_ns)}, which a CPU cannot hide"
+        yield Claim(waits, None, "", excuse=excuse, smallest_share=math.inf)
+
+
+def _accumulating(profile: Profile, reducing: Ids, waits: Ids, needless: float) -> Claim:
+    events = profile.events
+    own = joined(waits, profile.slices_of(joined(reducing, profile.where(events.name.matches(REDUCER_OPS)))))
     stack, count = events.stack[reducing[0]], profile.count(reducing)
-    yield Claim(
+    return Claim(
         own,
         profile.place(stack),
         f"Collectives run {how_often(profile, count)}, and the backward pass waits for them. {ACCUMULATING}",

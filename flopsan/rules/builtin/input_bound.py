@@ -3,7 +3,8 @@
 In the source: a DataLoader with no workers, or whose workers are started anew each epoch, also through dicts;
 and files that are decoded inside the loop.
 
-In a run, from 5%: the wait, and on a GPU only while it idles.
+In a run, from 5%: the wait, and on a GPU only while it idles. With workers, the line is the one on which they
+spend most.
 
 Set `num_workers`, `persistent_workers` and `pin_memory`. Workers change the random augmentation, and
 persistence changes the order from the second epoch on. With no spare cores, workers are slower.
@@ -95,15 +96,32 @@ def _loaders(profile: Profile) -> Iterator[Claim]:
         settings = readers.get(reader, [])
         setting = min(settings, key=lambda each: each.facts["workers"], default=None)
         makers = list(dict.fromkeys(filter(None, (profile.place(each.stack) for each in settings))))
+        stack, inside = _in_workers(profile, setting) or (stack, "")
         related = [profile.place(reader), *makers, *_counts(profile, makers), *profile.callers(stack)]
         advice = _advice(profile, setting)
-        message = (
-            f"The step waits for the DataLoader{_library(profile, own)}. {_hidden(profile, own)}{advice}"
-        )
+        waits = f"The step waits for the DataLoader{'' if inside else _library(profile, own)}."
+        message = f"{waits} {inside}{_hidden(profile, own)}{advice}"
         rewrite = _rewrite(profile, setting, own, inner) if setting else None
         yield Claim(
             own, profile.place(stack), message, related, rewrite=rewrite, smallest_share=SMALLEST_SHARE
         )
+
+
+def _in_workers(profile: Profile, loader: Setting | None) -> tuple[int, str] | None:
+    """The stack at which the loader's workers spend most, if that is the project's and stands out."""
+    samples = loader.facts.get("in_workers", ()) if loader else ()
+    times = Counter[Place | None]()
+    for stack, _, duration_ns in samples:
+        times[profile.place(stack)] += duration_ns
+    place = max(filter(None, times), key=times.__getitem__, default=None)
+    if place is None or times[place] < LEAST_SAMPLE_WORK * times.total():
+        return None
+    stack, leaf, _ = next(each for each in samples if profile.place(each[0]) == place)
+    share = units.percent(times[place] / times.total())
+    return (
+        stack,
+        f"Its workers spend {share} of their time on this line{f', most often in {leaf}' * bool(leaf)}. ",
+    )
 
 
 def _counts(profile: Profile, makers: list[Place]) -> list[Place]:

@@ -3,7 +3,7 @@
 In the source: `torch.compile` called in hot code, and a module that changes its own Python attributes as it
 runs: a counter, or a tensor that it rebinds. Each new value fails a guard.
 
-In a run: the time in the compiler after the first compilation.
+In a run: the time in the compiler after the first compilation, and for a job, the guard that failed.
 
 Use `mark_dynamic` or `dynamic=True` for a size, and a buffer for a counter. A buffer changes `state_dict`
 unless it is registered with `persistent=False`.
@@ -53,12 +53,19 @@ def find(profile: Profile) -> Iterator[Claim]:
         yield Claim(
             own,
             profile.place(stack),
-            f"torch.compile compiles again after warm-up, {how_often(profile, count)}. TORCH_LOGS=recompiles "
-            f"names the guard that fails. If it is a size, use mark_dynamic or dynamic=True.{breaks}",
+            f"torch.compile compiles again after warm-up, {how_often(profile, count)}. {_guard(profile)} "
+            f"If it is a size, use mark_dynamic or dynamic=True.{breaks}",
             [*calls, *profile.callers(stack)],
             count,
             rewrite="dynamic-shapes",
         )
+
+
+def _guard(profile: Profile) -> str:
+    failures = (each.facts for each in profile.settings("recompile"))
+    if not (worst := max(failures, key=lambda facts: facts["count"], default=None)):
+        return "TORCH_LOGS=recompiles names the guard that fails."
+    return f"In {worst['function']}, this guard fails: `{worst['guard']}`."
 
 
 def check(code: Code) -> Iterator[Suspicion]:

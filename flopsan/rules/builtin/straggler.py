@@ -2,9 +2,9 @@
 
 In the source: saving or evaluating that only one rank does, at every step.
 
-In the traces of several ranks: the late rank is the one whose collectives are shortest, since it waits for
-nobody. No clocks are compared. The cost is the others' waiting that no kernel hides, and the line is where
-the late rank spends more than they do.
+In a run or the traces of several ranks: the late rank is the one whose collectives are shortest, since it
+waits for nobody. They are matched by their step, name and order, and no clocks are compared. The cost is the
+others' waiting that no kernel hides, and the line is where the late rank spends more than they do.
 
 Share its extra work out, or take it off the step.
 """
@@ -13,8 +13,10 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import numpy as np
 
@@ -31,7 +33,8 @@ from flopsan.rules import (
     last_name,
     units,
 )
-from flopsan.rules.tables import Float64, Int64, by_place, positions, totals
+from flopsan.rules.builtin.collectives import collectives, waiting
+from flopsan.rules.tables import by_place, totals
 
 HEAVY = re.compile(r"save|evaluate|validate|generate|sample|plot|upload")
 # One rank is the straggler if it causes this much of the waiting. Less is jitter.
@@ -40,59 +43,73 @@ SMALLEST_SHARE = 0.05
 Doing = tuple[Place | None, str, str]  # a statement, its function or else a phase, and its source
 
 
+# A job's few profiled steps may be chance, so its timed steps must show this much of the delay as work.
+LEAST_EXPLAINED = 0.5
+Collective = tuple[int, str, int]  # its step, its name, and how many of that name came before it in the step
+
+
 @dataclass(frozen=True)
 class Note:
     rank: int
     wall_ns: int
-    names: list[str]  # of its collectives, in order
-    durations_ns: Int64
-    exposed_ns: Float64
+    is_live: bool
+    collectives: dict[
+        Collective, tuple[int, float, float]
+    ]  # its length, how much is exposed, what that costs
     doings: dict[Doing, float]
 
 
 def note(profile: Profile) -> Note:
     events, slices = profile.events, profile.slices
-    kernels = profile.where(events.category == "collective")
-    kernels = kernels[
-        np.argsort(events.parent[kernels], kind="stable")
-    ]  # as launched, since streams overtake
-    waiting, rest = (positions((slices.state == "collective") == side) for side in (True, False))
-    exposed = totals(slices.event[waiting], slices.cost_ns[waiting])
+    own, (waits, awaited) = collectives(profile), waiting(profile)
+    exposed, costs = (totals(awaited, each[waits]) for each in (slices.duration_ns, slices.cost_ns))
     doings: dict[Doing, float] = {}
-    for place, own in by_place(profile, rest, slices.stack) if kernels.size else ():
+    rest = np.delete(np.arange(len(slices), dtype=np.int32), waits)
+    for place, part in by_place(profile, rest, slices.stack) if own.size else ():
         if place:
-            doings[place, profile.symbol(place), profile.text(place)] = profile.cost_ns(own)
+            doings[place, profile.symbol(place), profile.text(place)] = profile.cost_ns(part)
         else:
-            doings.update(
-                {(None, phase, ""): ns for phase, ns in slices.phase[own].totals(slices.cost_ns[own]).items()}
-            )
-    exposed_ns = np.array([exposed.get(each, 0.0) for each in kernels.tolist()])
-    names = events.name[kernels].tolist()
-    return Note(
-        profile.recording.rank, profile.total_ns, names, events.duration_ns[kernels], exposed_ns, doings
-    )
+            by_phase = slices.phase[part].totals(slices.cost_ns[part])
+            doings.update({(None, phase, ""): ns for phase, ns in by_phase.items()})
+    counts, noted = Counter[tuple[int, str]](), {}
+    for event, (step, name, duration_ns) in zip(
+        own.tolist(), events.take(own).rows("step", "name", "duration_ns"), strict=True
+    ):
+        noted[step, name, counts[step, name]] = (duration_ns, exposed.get(event, 0.0), costs.get(event, 0.0))
+        counts[step, name] += 1
+    return Note(profile.recording.rank, profile.total_ns, profile.live, noted, doings)
 
 
 def compare(notes: Sequence[Note]) -> Iterator[RankClaim]:
-    # Ranks in a pipeline or in several groups run different collectives, which cannot be paired by their
-    # order.
-    if not notes[0].names or any(each.names != notes[0].names for each in notes):
-        return
-    durations = np.array([each.durations_ns for each in notes])
-    waits = np.minimum(durations - durations.min(axis=0), [each.exposed_ns for each in notes]).sum(axis=0)
-    caused = np.bincount(durations.argmin(axis=0), waits, len(notes))
-    late, cost_ns = notes[int(caused.argmax())], float(caused.max()) / len(notes)
+    """The stages of a pipeline run different collectives, so only ranks that run the same are compared."""
+    groups: dict[object, list[Note]] = defaultdict(list)
+    for each in notes:
+        groups[frozenset(key[1:] for key in each.collectives)].append(each)
+    for group in groups.values():
+        shared = sorted(set(group[0].collectives).intersection(*(each.collectives for each in group)))
+        if shared and len(group) > 1:
+            yield from _late(group, shared, len(notes))
+
+
+def _late(group: Sequence[Note], shared: Sequence[Collective], ranks: int) -> Iterator[RankClaim]:
+    table = np.array([[each.collectives[key] for key in shared] for each in group])
+    durations, exposed, costs = np.moveaxis(table, 2, 0)
+    waits = costs * np.minimum(1, (durations - durations.min(axis=0)) / np.maximum(exposed, 1))
+    caused = np.bincount(durations.argmin(axis=0), waits.sum(axis=0), len(group))
+    late, cost_ns = group[int(caused.argmax())], float(caused.max()) / ranks
     if caused.max() < MOST_WAITING * caused.sum() or cost_ns < SMALLEST_SHARE * late.wall_ns:
         return
-    others = [each for each in notes if each is not late]
+    others = [each for each in group if each is not late]
     excess = {
-        key: ns - np.mean([each.doings.get(key, 0.0) for each in others]) for key, ns in late.doings.items()
+        key: ns - fmean(each.doings.get(key, 0.0) for each in others) for key, ns in late.doings.items()
     }
     place, symbol, source = doing = max(excess, key=excess.__getitem__)
+    if late.is_live and sum(excess.values()) < LEAST_EXPLAINED * caused.max() / len(others):
+        return
     where = "here" if place else f"in the phase `{symbol}`"
     message = (
         f"Rank {late.rank} arrives late at the collectives, and the others wait for it. It spends "
-        f"{units.duration(float(excess[doing]))} more than they do {where}."
+        f"{units.percent(excess[doing] / late.wall_ns)} of the time more than they do {where}."
     )
     yield RankClaim(late.rank, cost_ns, message, place, symbol if place else None, source)
 
@@ -123,7 +140,6 @@ RULE = Rule(
     "late ranks",
     check,
     across=Across(note, compare, within="exposed-communication"),
-    needs_gpu=True,
     cues="",
     invalid=[
         """

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
+import importlib
 import json
 import os
 import sys
@@ -16,13 +18,17 @@ from .project import Project
 def attach(plan_path: str) -> None:
     with open(plan_path, encoding="utf-8") as file:
         plan = json.load(file)
-    redirect.install(plan["redirect"])
-    trackers.switch_off()
+    is_real = plan.get("task") == "watch"
+    if not is_real:
+        _guard(plan_path, plan.get("writable"))
+        redirect.install(plan["redirect"])
+        trackers.switch_off()
     if "task" not in plan:
         return
-    # For a job that imports parity, in an environment that lacks it.
-    sys.path.append(os.path.join(os.path.dirname(plan_path), "fallback"))
-    seeds.seed_python()
+    if not is_real:
+        # For a job that imports parity, in an environment that lacks it.
+        sys.path.append(os.path.join(os.path.dirname(plan_path), "fallback"))
+        seeds.seed_python()
     collector.install()
     project = Project(plan["roots"])
     coverage = Coverage(project, plan.get("watch", ()), plan["records"])
@@ -35,3 +41,12 @@ def attach(plan_path: str) -> None:
         Follower(plan, project, coverage).begin()
 
     after_import("torch", begin)
+
+
+def _guard(plan_path: str, writable: list[str] | None) -> None:
+    """A task of srun is no child of ours, so it has neither the write guard nor, on another node, TMPDIR."""
+    with contextlib.suppress(OSError):
+        if writable:
+            os.close(os.open(plan_path, os.O_WRONLY))  # which the guard refuses
+            os.makedirs(os.environ.get("TMPDIR", "/tmp"), exist_ok=True)
+            importlib.import_module(f"{__package__}.landlock").restrict(writable)

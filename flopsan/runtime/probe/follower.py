@@ -8,7 +8,6 @@ import contextlib
 import faulthandler
 import os
 import re
-import resource
 import signal
 import sys
 import threading
@@ -19,23 +18,24 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import private, seeds, virtual
+from . import loader_workers, own_profiler, private, seeds, virtual
 from .counting import Counting
 from .hooks import Call, Hooks, Scaled, is_batch
 from .imports import after_import
-from .journal import Journal
+from .journal import Journal, Unwritten
 from .lines import Coverage
+from .machine import machine, rank_facts
 from .models import Models
+from .on_request import OnRequest
 from .profiling import Profiling
 from .project import Project
 from .sampler import Ticker
 from .signals import Signal, StepFinder
 from .sketching import Sketching
 from .task import Process, Task
-from .tensors import on_gpu
 from .timing import Timing
 
-TASKS: dict[str, type[Task]] = {"profile": Profiling, "parity": Sketching, "time": Timing}
+TASKS: dict[str, type[Task]] = {"profile": Profiling, "parity": Sketching, "time": Timing, "watch": OnRequest}
 STACK_SIGNAL = signal.SIGURG  # ignored by default, so it is harmless to a process with no probe
 _TRAINING_CODE = re.compile(rb"\.backward\(|\.fit\(|Trainer\(")
 _NOTHING = contextlib.nullcontext()
@@ -47,7 +47,7 @@ class Follower:
         self._hooks = Hooks(self)
         self._ticker = Ticker()
         self._trains: bool | None = None
-        self._gpu = None
+        self._gpu, self._is_real = None, plan["task"] == "watch"
         if plan.get("virtual_gpu"):
             from .virtual.device import VirtualGpu
 
@@ -57,7 +57,7 @@ class Follower:
     def _reset(self) -> None:
         pinned = self._plan.get("signal")
         self._finder = StepFinder((pinned[0], pinned[1]) if pinned else None, self._has_training_code)
-        self._journal = Journal(self._plan["records"])
+        self._journal = (Unwritten if self._is_real else Journal)(self._plan["records"])
         self._models = Models()
         kind = Counting if self._gpu and self._plan["task"] == "profile" else TASKS[self._plan["task"]]
         self._task = kind(
@@ -79,10 +79,14 @@ class Follower:
         self._began_ns = self._step_began_ns = time.perf_counter_ns()
 
     def begin(self) -> None:
-        seeds.seed_torch(torch)
+        if not self._is_real:
+            seeds.seed_torch(torch)
         if self._gpu:
             self._gpu.__enter__()
         self._hooks.install()
+        if self._plan["task"] == "profile" and not self._gpu:
+            loader_workers.install(self._project, self._plan["records"])
+            own_profiler.switch_off(lambda: self._journal)
         after_import("torch._dynamo", private.hide_from_dynamo)
         if self._coverage.lines:
             after_import(
@@ -94,7 +98,7 @@ class Follower:
             faulthandler.register(STACK_SIGNAL, all_threads=False)
         atexit.register(self._at_exit)
         os.register_at_fork(after_in_child=self._after_fork)
-        self._journal.write("process", rank=_number("RANK", 0), local_ranks=_number("LOCAL_WORLD_SIZE", 1))
+        self._journal.write("process", **rank_facts())
         self._task.begin()
 
     def _after_fork(self) -> None:
@@ -187,14 +191,13 @@ class Follower:
     def _announce(self, followed: Signal) -> None:
         self._announced = followed
         self._task.restart()
-        ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
         self._journal.write(
             "signal",
             signal=followed,
             stack=self._project.stack(),
             wall_ns=time.time_ns(),
-            rank=torch.distributed.get_rank() if ranks else 0,
             gave_up=self._finder.gave_up,
+            **rank_facts(),
         )
 
     @contextlib.contextmanager
@@ -204,6 +207,9 @@ class Follower:
             with virtual.uncounted() if self._gpu else _NOTHING:
                 yield
         except Exception as error:
+            if isinstance(self._task, OnRequest):
+                self._task.abandon(error)
+                return
             self._journal.write("fault", message=f"{error}", traceback=traceback.format_exc())
             self._halt()
 
@@ -211,7 +217,7 @@ class Follower:
         ended_ns = time.perf_counter_ns()
         self._ticker.stop()
         if getattr(sys, "last_value", None) is not None:
-            self._journal.write("crash", error=repr(sys.last_value))
+            self._journal.write("crash", error=repr(sys.last_value), wall_ns=time.time_ns())
         elif not self._finished:
             with self._guarded():
                 self._finish(ended_ns, stopped=False)
@@ -230,8 +236,8 @@ class Follower:
             stopped=stopped,
             duration_ns=ended_ns - self._began_ns,
             signals=[[*each, count] for each, count in self._finder.counts.items()],
-            files=sorted({self._project[name] or "" for name in self._project.loaded_files()}),
-            machine=_machine(),
+            files=self._project.files(),
+            machine=machine(),
         )
         self._task.finish(ended_ns)
         self._journal.write("closed")
@@ -252,23 +258,3 @@ class Follower:
         while True:
             with contextlib.suppress(BaseException):
                 time.sleep(60)
-
-
-def _number(variable: str, default: int) -> int:
-    value = os.environ.get(variable, "")
-    return int(value) if value.isdecimal() else default
-
-
-def _machine() -> dict[str, Any]:
-    usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return {
-        "python": sys.version.split()[0],
-        "torch": str(torch.__version__),
-        "cuda": None if virtual.is_on else torch.version.cuda,
-        "gpu": torch.cuda.get_device_name() if on_gpu() else None,
-        "threads": torch.get_num_threads(),
-        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "host_bytes": usage if sys.platform == "darwin" else usage * 1024,
-        "device_bytes": torch.cuda.max_memory_reserved() if on_gpu() else 0,
-        "device_capacity_bytes": torch.cuda.mem_get_info()[1] if on_gpu() else 0,
-    }

@@ -14,6 +14,7 @@ import torch
 
 from . import virtual
 from .hooks import Call
+from .private import local_part
 from .sketch import sketch
 from .task import Process, Task
 from .tensors import tensors_in
@@ -84,7 +85,9 @@ class Forcing(Task):
             }
         self._owned.update(id(parameter) for _, parameter in parameters)
         with virtual.aside():
-            self._before = [(name, each, each.detach().to("cpu", copy=True)) for name, each in parameters]
+            self._before = [
+                (name, each, local_part(each).detach().to("cpu", copy=True)) for name, each in parameters
+            ]
         args, kwargs = call
         closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
         if not callable(closure):
@@ -115,7 +118,7 @@ class Forcing(Task):
         for name, parameter in parameters:
             if parameter.grad is None or f"gradient {name}" in self._sketches:
                 continue
-            gradient = parameter.grad.detach()
+            gradient = local_part(parameter.grad).detach()
             self._record("gradient", name, gradient if scale == 1.0 else gradient / scale)
             own = self._sketches.get(f"gradient {name}")
             if own is None or gradient.is_sparse or own["irregular"] or self.plan.get("whole"):
@@ -131,7 +134,7 @@ class Forcing(Task):
     @virtual.aside()
     def _after_update(self) -> None:
         for name, parameter, before in self._before:
-            after = parameter.detach().cpu().to(torch.promote_types(before.dtype, torch.float32))
+            after = local_part(parameter).detach().cpu().to(torch.promote_types(before.dtype, torch.float32))
             # An update far smaller than its weight is mostly the rounding of that weight.
             rounding = float(after.norm()) * torch.finfo(before.dtype).eps
             self._record("update", name, after - before, rounding=rounding)

@@ -6,10 +6,18 @@ import json
 import os
 from typing import Any
 
+# For `--on-signal`, among the records: what flopsan asks for, and the step that the job has reached.
+REQUEST, STEP = "request.json", "step.json"
+
+
+def name_of(pid: int) -> str:
+    """Several machines may write to one folder."""
+    return f"{pid}@{os.uname().nodename}"
+
 
 class Journal:
     def __init__(self, folder: str) -> None:
-        self._stem = os.path.join(folder, str(os.getpid()))
+        self._stem = os.path.join(folder, name_of(os.getpid()))
         self._file: Any = None
 
     def path(self, suffix: str) -> str:
@@ -20,3 +28,15 @@ class Journal:
             self._file = open(self.path(".jsonl"), "ab")  # noqa: SIM115
         self._file.write(json.dumps({"type": kind, **fields}, default=repr).encode() + b"\n")
         self._file.flush()
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        self._file = None
+
+
+class Unwritten(Journal):
+    """For a real run, which may last for weeks."""
+
+    def write(self, kind: str, /, **fields: Any) -> None:
+        pass

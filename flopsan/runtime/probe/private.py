@@ -10,6 +10,14 @@ from typing import Any
 
 import torch
 
+# Of torch.autograd.profiler. Without them, a job that runs its own profiler cannot be analyzed.
+PROFILER_SWITCHES = (
+    "_prepare_profiler",
+    "_enable_profiler",
+    "_disable_profiler",
+    "_toggle_collection_dynamic",
+)
+
 
 def profiler_range(name: str) -> Any:
     """A named range in the trace. The public kind is ten times wider, so it fixes a moment less exactly."""
@@ -22,8 +30,29 @@ def loader_iterator_class() -> Any:
     return getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
 
 
+def fetcher_classes() -> list[Any]:
+    """What makes a batch in a loader's worker. Without them, a worker is not looked into."""
+    module = sys.modules.get("torch.utils.data._utils.fetch")
+    return [
+        getattr(module, name)
+        for name in ("_MapDatasetFetcher", "_IterableDatasetFetcher")
+        if hasattr(module, name)
+    ]
+
+
+def guard_failures() -> Iterator[tuple[str, list[str]]]:
+    """Each compiled function, and why it was compiled again. Without the table, no guard is named."""
+    for code, reasons in getattr(sys.modules.get("torch._dynamo.utils"), "guard_failures", {}).items():
+        yield getattr(code, "co_name", "a function"), [str(each) for each in reasons]
+
+
 def dataset_of(iterator: Any) -> Any:
     return getattr(iterator, "_dataset", iterator)
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's shard of a DTensor, whose own ops may be collectives. Without it, they are made."""
+    return tensor if type(tensor) is torch.Tensor else getattr(tensor, "_local_tensor", tensor)
 
 
 def uncompiled(module: Any) -> Any:

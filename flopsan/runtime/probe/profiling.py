@@ -79,7 +79,8 @@ class Profiling(Task):
                 if shape not in self._shapes and len(self._shapes) < MOST_SHAPES:
                     self._shapes.append(shape)
         worth_capturing = is_model or self.process.project[fx.source_of(module)] is not None
-        if self._window is not None and worth_capturing and len(self._calls) < fx.MOST_MODELS:
+        has_room = self.plan.get("fx", True) and len(self._calls) < fx.MOST_MODELS
+        if self._window is not None and worth_capturing and has_room:
             example = fx.detached((call[0][1:], call[1]))
             self._calls.setdefault(id(module), (module, example, self.process.project.stack()))
 

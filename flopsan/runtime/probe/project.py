@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping
 from types import CodeType, FrameType
 
 PROBE_FOLDER = os.path.dirname(__file__)
@@ -17,8 +17,9 @@ class Project(dict[str, "str | None"]):
     A dict, because the line tracer looks up every call that the job makes.
     """
 
-    def __init__(self, roots: Sequence[str]) -> None:
-        self._roots = [os.path.join(root, "") for root in roots]
+    def __init__(self, roots: Mapping[str, str]) -> None:
+        """`roots` has each folder's path from the project's top: "" for the project, more for a package."""
+        self._roots = roots
         self._standard_library = os.path.join(os.path.dirname(os.__file__), "")
         self._numbers: dict[tuple[int, CodeType, str, int], int] = {}
         self._known: dict[tuple[tuple[int, int], ...], tuple[int, list[CodeType]]] = {}
@@ -30,10 +31,14 @@ class Project(dict[str, "str | None"]):
 
     def _relative(self, filename: str) -> str | None:
         path = os.path.abspath(filename)
-        if filename.startswith("<") or path.startswith((PROBE_FOLDER, self._standard_library)):
+        if filename.startswith("<") or path.startswith(PROBE_FOLDER):
             return None
-        for root in self._roots:
-            if path.startswith(root):
+        for root, name in self._roots.items():
+            if name and (path == root or path.startswith(os.path.join(root, ""))):
+                return name + path[len(root) :]
+            if path.startswith(root := os.path.join(root, "")) and not path.startswith(
+                self._standard_library
+            ):
                 parts = path[len(root) :].split(os.sep)
                 return None if _INSTALLED.intersection(parts) else "/".join(parts)
         return None
@@ -73,3 +78,7 @@ class Project(dict[str, "str | None"]):
         """The file names of the project's modules that have been imported."""
         names = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
         return [name for name in names if isinstance(name, str) and self[name] and os.path.isfile(name)]
+
+    def files(self) -> list[str]:
+        """The same, by their paths in the project."""
+        return sorted({self[name] or "" for name in self.loaded_files()})

@@ -27,18 +27,26 @@ class Ticker:
 
     def __init__(self) -> None:
         self.on_tick: Callable[[FrameType, int], None] | None = None
-        self._running = False
+        self._running = self._gives_way = False
         self._next_ns = 0
 
     def start(self) -> None:
         usable = hasattr(signal, "setitimer") and threading.current_thread() is threading.main_thread()
-        if not usable or signal.getsignal(signal.SIGALRM) != signal.SIG_DFL:
+        # The handler may be that of an earlier start, or in a forked child, of the parent's ticker.
+        handler = signal.getsignal(signal.SIGALRM) if usable else None
+        owner = getattr(handler, "__self__", None)
+        if handler != signal.SIG_DFL and not isinstance(owner, Ticker):
             return
-        signal.signal(signal.SIGALRM, self._handle)
+        if handler == signal.SIG_DFL and any(signal.getitimer(signal.ITIMER_REAL)):
+            return  # the job's own alarm is pending
+        _signal(signal.SIGALRM, self._handle)
         signal.siginterrupt(signal.SIGALRM, False)
         self._running = True
         self.skip()
         _setitimer(signal.ITIMER_REAL, TICK_NS / 1e9)
+        if self._gives_way:
+            return
+        self._gives_way = True
         self._give_way(signal, "signal", lambda args: bool(args) and args[0] == signal.SIGALRM)
         self._give_way(signal, "setitimer", lambda args: bool(args) and args[0] == signal.ITIMER_REAL)
         self._give_way(signal, "alarm", lambda args: True)
@@ -59,7 +67,7 @@ class Ticker:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            if self._running and conflicts(args):
+            if conflicts(args) and signal.getsignal(signal.SIGALRM) == self._handle:
                 self.stop()
                 if threading.current_thread() is threading.main_thread():
                     _signal(signal.SIGALRM, signal.SIG_DFL)
@@ -107,7 +115,7 @@ class Sampler:
             if not code.co_filename.startswith(PROBE_FOLDER):
                 callee, leaf = current, leaf or current
             current = current.f_back
-        sample = (self._project.stack(frame), phase, _name(callee), _name(leaf))
+        sample = (self._project.stack(frame), phase, function_name(callee), function_name(leaf))
         self._ticks[sample] = self._ticks.get(sample, 0) + ticks
 
     def take(self) -> list[tuple[int, str, str, str, int]]:
@@ -116,5 +124,5 @@ class Sampler:
         return [(*sample, count * TICK_NS) for sample, count in ticks.items()]
 
 
-def _name(frame: FrameType | None) -> str:
+def function_name(frame: FrameType | None) -> str:
     return "" if frame is None else f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"

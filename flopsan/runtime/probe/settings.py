@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
 import weakref
+from collections import Counter
 from typing import Any
 
 import torch
 
+from . import private
+from .loader_workers import dataset_kind
 from .project import Project
 
 
@@ -31,6 +35,7 @@ class Settings:
                 "stack": stack,
                 "workers": subject.num_workers,
                 "persistent": subject.persistent_workers,
+                "dataset": dataset_kind(subject.dataset),
             }
         elif name != "anomaly" or torch.is_anomaly_enabled():
             self._modes[name] = stack
@@ -47,6 +52,12 @@ class Settings:
         settings: list[dict[str, Any]] = [{"name": name, "stack": at} for name, at in self._modes.items()]
         if os.environ.get("CUDA_LAUNCH_BLOCKING") == "1":
             settings.append({"name": "launch-blocking", "stack": -1})
+        for function, reasons in private.guard_failures():
+            guards = (re.sub(r"^\S*\d: |\s+#.*", "", each.partition("\n")[0])[:200] for each in reasons)
+            for guard, _ in Counter(guards).most_common(1):
+                facts = {"function": function, "guard": guard, "count": len(reasons)}
+                settings.append({"name": "recompile", "stack": -1, **facts})
+        settings.sort(key=lambda each: -each.get("count", 0))  # of those alike, the first is kept
         for key, used_at in self._stepped_at.items():
             if key in self._loaders:
                 settings.append({**self._loaders[key], "used_at": sorted(used_at)})

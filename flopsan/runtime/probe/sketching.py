@@ -17,6 +17,7 @@ from .forcing import Forcing
 from .hooks import Call, EndOfEpoch, Scaled, is_batch
 from .imports import after_import
 from .lasting import Lasting
+from .machine import rank_facts
 from .task import Process
 from .tensors import on_gpu
 
@@ -185,11 +186,7 @@ class Sketching(Forcing):
             return batch
         if self._forced and (label := self._numbered("batch")):
             self._record("own", label, batch)
-        rank = (
-            torch.distributed.get_rank()
-            if torch.distributed.is_available() and torch.distributed.is_initialized()
-            else 0
-        )
+        rank = rank_facts()["rank"]
         hooks = self.process.hooks
         thread, hooks.thread = hooks.thread, None  # this save is not the job's
         try:
@@ -276,7 +273,7 @@ class Sketching(Forcing):
         self.journal.write("printed", size_bytes=os.path.getsize(self.plan["log"]))
         parity = sys.modules.get("parity")
         if parity is not None and hasattr(parity, "set_enabled"):
-            rank = os.environ.get("RANK", "0")
+            rank = rank_facts()["rank"]
             parity.flush(os.path.join(self.plan["records"], f"tags-{rank}.json"))
             parity.set_enabled(False)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from .hooks import Call, Hooks
 from .journal import Journal
@@ -28,7 +28,7 @@ class Process:
     models: Models
     ticker: Ticker
     finder: StepFinder
-    stop: Callable[[], NoReturn]  # finish the task now, in the middle of a step
+    stop: Callable[[], None]  # finish the task now, in the middle of a step
     tally: Tally | None  # the virtual GPU's
 
 

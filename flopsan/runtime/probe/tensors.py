@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import virtual
+from . import private, virtual
 
 DEEPEST = 6
 
@@ -16,7 +16,7 @@ DEEPEST = 6
 def tensors_in(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor in nested containers, with its path."""
     if isinstance(value, torch.Tensor):
-        yield path, value
+        yield path, private.local_part(value)
     elif depth < DEEPEST:
         for key, item in _items(value):
             yield from tensors_in(item, f"{path}[{key}]", depth + 1)

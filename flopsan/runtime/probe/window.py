@@ -6,7 +6,7 @@ import time
 from types import FrameType
 from typing import Any
 
-from . import private
+from . import own_profiler, private
 from .lines import LineTracer
 from .models import describe
 from .recorders import RECORDERS
@@ -22,12 +22,13 @@ LONGEST_NS = 120_000_000_000
 class Window:
     def __init__(self, process: Process, number: int) -> None:
         if private.is_profiling():
-            raise RuntimeError("the job runs torch.profiler itself, and only one can run: switch its own off")
+            raise RuntimeError("another profiler is running in the job, and only one can: switch that off")
         self._process = process
         self._anchors: list[list[int]] = []
         self._steps: list[tuple[int, int, int]] = []
         self.tracer = LineTracer(process.project)
-        self._recorder = RECORDERS[process.plan.get("profiler", "torch")](process, number)
+        with own_profiler.ours():
+            self._recorder = RECORDERS[process.plan.get("profiler", "torch")](process, number)
         hooks = process.hooks
         hooks.module_marks = []
         hooks.phase_marks = [each for phase in hooks.phases for each in (time.perf_counter_ns(), phase)]
@@ -72,7 +73,8 @@ class Window:
         phases, modules = hooks.phase_marks or [], hooks.module_marks or []
         hooks.phase_marks = hooks.module_marks = None
         lines = self.tracer.stop()
-        recorded = self._recorder.stop()
+        with own_profiler.ours():
+            recorded = self._recorder.stop()
         names = process.models.names()
         described: dict[str, Any] = {}
         for name, module in names.values():

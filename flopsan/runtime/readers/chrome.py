@@ -89,4 +89,6 @@ def _read(path: Path, advance: Advance, faults: Faults) -> Trace:
     if len(memory):
         memory.time_ns += metadata.base_ns
     advance(1.0)
-    return Trace(metadata.rank, events, memory, metadata.gpus, warnings(path.name, faults))
+    return Trace(
+        metadata.rank, events, memory, metadata.gpus, warnings(path.name, faults), world=metadata.world
+    )

@@ -24,6 +24,7 @@ class Metadata:
     rank: int | None
     gpus: dict[int, Gpu]
     base_ns: int
+    world: int
 
 
 class _Members(msgspec.Struct, rename="camel"):
@@ -46,12 +47,15 @@ def read_metadata(head: bytes, tail: bytes, cut_short: bool, faults: Faults) -> 
             surplus = len(PHASE_KEY.findall(tail))
             faults[Fault.SURPLUS if surplus else Fault.METADATA] += surplus or 1
     info = members.distributed_info
-    rank = integer(info.get("rank")) if isinstance(info, dict) else NONE
+    rank, world = (
+        integer(info.get(key)) if isinstance(info, dict) else NONE for key in ("rank", "world_size")
+    )
     base_ns = integer(members.base_time_nanoseconds)
     return Metadata(
         rank if 0 <= rank <= _MAX_RANK else None,
         _gpus(members.device_properties or members.compute_properties),
         base_ns if 0 < base_ns < MAX_TIME_NS else 0,
+        world if 0 < world <= _MAX_RANK else 0,
     )
 
 

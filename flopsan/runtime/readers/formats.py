@@ -1,12 +1,11 @@
-"""Finds the traces that a user names, tells their formats by content, and gives each its rank."""
+"""Finds the traces that a user names, and tells their formats by content."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from flopsan.errors import FlopsanError
@@ -14,11 +13,10 @@ from flopsan.runtime.readers.chrome import looks_like_chrome, read_chrome
 from flopsan.runtime.readers.database import SQLITE_MAGIC, head
 from flopsan.runtime.readers.nsys import looks_like_nsys, read_nsys
 from flopsan.runtime.readers.nsys_report import export_report, looks_like_report
-from flopsan.runtime.readers.trace import Advance, Trace
+from flopsan.runtime.readers.trace import Advance, Trace, no_advance
 
 SCRIPT_SUFFIXES = (".py", ".pyw", ".sh", ".bash", ".ipynb")
 TRACE_SUFFIXES = (".json", ".gz", ".sqlite", ".nsys-rep", ".qdrep")
-RANK_IN_NAME = re.compile(r"rank\W?_?(\d{1,6})(?!\d)", re.IGNORECASE)
 # A folder with more files than this below it is not a folder of traces.
 MOST_FILES = 20_000
 
@@ -78,42 +76,8 @@ def _is_trace(path: Path) -> bool:
     return bool(named) or looks_like_report(path) or looks_like_nsys(path) or looks_like_chrome(path)
 
 
-def read_ranks(
-    files: Sequence[Path], advancing: Callable[[Path], Advance], warnings: list[str]
-) -> Iterator[tuple[int, Trace]]:
-    """Each process's trace, one at a time. Of several files, one that cannot be read is only a warning."""
-    ranks: dict[int, Path] = {}
-    unnumbered: list[Path] = []
-    errors: list[FlopsanError] = []
-    for path in files:
-        try:
-            for trace in _read(path, advancing(path)):
-                rank = trace.rank
-                if rank is not None and rank in ranks:
-                    warnings.append(
-                        f"Left out {path.name}: like {ranks[rank].name} it is rank {rank}. Analyze it apart."
-                    )
-                    continue
-                if rank is None and (named := RANK_IN_NAME.search(path.name)) and int(named[1]) not in ranks:
-                    rank = int(named[1])
-                if rank is None:
-                    rank = next(number for number in itertools.count() if number not in ranks)
-                    unnumbered.append(path)
-                ranks[rank] = path
-                yield rank, trace
-                del trace
-        except FlopsanError as error:
-            errors.append(error)
-    if not ranks:
-        raise errors[0]
-    warnings += [f"Left out one file. {error}" for error in errors]
-    if len(set(unnumbered)) > 1:
-        warnings.append(
-            f"{len(set(unnumbered))} traces do not say their rank, and are taken as ranks in order of name."
-        )
-
-
-def _read(path: Path, advance: Advance) -> Iterator[Trace]:
+def read_traces(path: Path, advance: Advance = no_advance) -> Iterator[Trace]:
+    """One for each process that the file holds."""
     try:
         if looks_like_report(path):
             # The export holds the recording machine's environment, so it is kept nowhere.

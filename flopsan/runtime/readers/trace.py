@@ -30,3 +30,4 @@ class Trace:
     gpus: Mapping[int, Gpu] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     profiler: str = "torch"  # or "nsys"
+    world: int = 0  # how many ranks its job had, if it says

@@ -1,0 +1,43 @@
+"""`flopsan analyze --on-signal`: one analysis of a real run for each signal."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from flopsan.agent.analysis import Analysis
+from flopsan.agent.job_analysis import store_analysis
+from flopsan.agent.judging import Judge
+from flopsan.errors import FlopsanError
+from flopsan.runtime import store
+from flopsan.runtime.job import Job
+from flopsan.runtime.launch import Progress, no_progress
+from flopsan.runtime.provenance import dirty_diff
+from flopsan.runtime.watching import Watched
+
+
+def watch_job(
+    job: Job,
+    steps: int | None,
+    judge: Judge,
+    report: Callable[[Analysis], object],
+    output: int | None,
+    scheduler: str | None,
+    progress: Progress,
+) -> int:
+    """Returns the job's exit status."""
+    diff = dirty_diff(job.root)
+    with Watched.start(job, steps, output) as watched:
+        progress(f"This is a real run, and its writes are real. To profile it: kill -USR1 {os.getpid()}.")
+        while watched.is_asked():
+            progress("Profiling the next steps.")
+            try:
+                ranks = watched.profile()
+                report(
+                    store_analysis(job, store.new_run(job.root), ranks, diff, judge, no_progress, scheduler)[
+                        0
+                    ]
+                )
+            except (FlopsanError, OSError) as error:
+                progress(f"{str(error).rstrip('.')}.")
+        return watched.status

@@ -1,0 +1,43 @@
+"""What the probe says of its process and of the machine."""
+
+from __future__ import annotations
+
+import os
+import resource
+import sys
+from typing import Any
+
+import torch
+
+from . import virtual
+from .tensors import on_gpu
+
+
+def _number(default: int, *variables: str) -> int:
+    return next(
+        (int(value) for each in variables if (value := os.environ.get(each, "")).isdecimal()), default
+    )
+
+
+def rank_facts() -> dict[str, int]:
+    """From torch.distributed once that is set up, and before then from torchrun's variables."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        rank, world = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    else:
+        rank, world = _number(0, "RANK"), _number(1, "WORLD_SIZE")
+    return {"rank": rank, "world": world, "local_ranks": _number(1, "LOCAL_WORLD_SIZE")}
+
+
+def machine() -> dict[str, Any]:
+    usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return {
+        "python": sys.version.split()[0],
+        "torch": str(torch.__version__),
+        "cuda": None if virtual.is_on else torch.version.cuda,
+        "gpu": torch.cuda.get_device_name() if on_gpu() else None,
+        "threads": torch.get_num_threads(),
+        "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        "host_bytes": usage if sys.platform == "darwin" else usage * 1024,
+        "device_bytes": torch.cuda.max_memory_reserved() if on_gpu() else 0,
+        "device_capacity_bytes": torch.cuda.mem_get_info()[1] if on_gpu() else 0,
+    }
