@@ -114,9 +114,7 @@ def test_one_ranks_crash_ends_the_rest(project, srun):
     with pytest.raises(JobError, match=r"failed on rank 1, with AssertionError\('spoilt'\)"):
         api.analyze(None, srun, cwd=project.folder)
     words = next(project.folder.glob(".flopsan/runs/*/launches/1/job.log")).read_text().split()
-    pids = [
-        word for before, word in itertools.pairwise(words) if before == "pid" and word.isdecimal()
-    ]
+    pids = [word for before, word in itertools.pairwise(words) if before == "pid" and word.isdecimal()]
     assert pids and not any(Path(f"/proc/{pid}").exists() for pid in pids)
 
 
