@@ -2,8 +2,8 @@
 
 Usage: python benchmarks/ranks.py [RANKS]...
 
-The ranks are copies of the two real ones in two_ranks, each on a clock of its own. Once a step one rank's host
-stalls while its GPU is idle, and every other rank's next collective lasts that much longer.
+The ranks are copies of the two real ones in two_ranks, each on a clock of its own. Once a step one rank's
+host stalls while its GPU is idle, and every other rank's next collective lasts that much longer.
 """
 
 import gzip
@@ -83,9 +83,10 @@ def main(counts):
             "data.py",
             count,
         )
+        outcome = "is first, at its line" if found else f"was MISSED: {first}"
         print(
             f"{count:4} ranks: {seconds:5.1f} s, {1000 * seconds / count:4.0f} ms a rank, coordinator "
-            f"{peak_bytes / 1e6:.0f} MB, the straggler {'is first, at its line' if found else f'was MISSED: {first}'}",
+            f"{peak_bytes / 1e6:.0f} MB, the straggler {outcome}",
             flush=True,
         )
 

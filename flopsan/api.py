@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from flopsan.agent.analysis import Analysis
     from flopsan.agent.brief import Brief
     from flopsan.agent.check import Check
+    from flopsan.agent.comparison import Comparison
     from flopsan.agent.init import Ask, Initialization
     from flopsan.agent.judging import Judge
     from flopsan.agent.optimization import Optimization
     from flopsan.agent.packs import Catalogue
     from flopsan.agent.preview import Preview
     from flopsan.agent.settings import Choice
+    from flopsan.agent.stored_run import StoredRun
     from flopsan.agent.verify import Verification
     from flopsan.analyzer.query import Answer
 
@@ -37,12 +39,14 @@ __all__ = [
     "analyze",
     "brief",
     "check",
+    "diff",
     "fix",
     "graph",
     "init",
     "log",
     "optimize",
     "query",
+    "report",
     "table",
     "verify",
     "view",
@@ -68,6 +72,7 @@ def analyze(
     ignore: Sequence[str] = (),
     packs: Sequence[_Path] = (),
     trust_packs: bool = False,
+    fail_above: str | float | None = None,
     max_syncs: float | None = None,
     max_bytes: str | int | None = None,
     scheduler: str | None = None,
@@ -82,8 +87,16 @@ def analyze(
     `timeout`, `allow_write`, `unguarded`, `profiler`, `virtual_gpu` and `include`.
     """
     from flopsan.agent.allowance import allowance_of
+    from flopsan.agent.threshold import threshold_of
 
     allowance = allowance_of(max_syncs, max_bytes, options.get("virtual_gpu", False))
+    if (threshold := threshold_of(fail_above)) and options.get("virtual_gpu"):
+        raise FlopsanError("The virtual GPU has no times for --fail-above. Use --max-syncs or --max-bytes.")
+
+    def judged(analysis: Analysis) -> Analysis:
+        passed = threshold.passed_by(analysis) if threshold else allowance.exceeded_by(analysis.summary)
+        return replace(analysis, over_budget=tuple(passed))
+
     named = [] if script is None else [script] if isinstance(script, (str, os.PathLike)) else list(script)
     if named and all(names_trace(Path(cwd) / each) for each in named):
         from flopsan.agent.trace_analysis import analyze_traces
@@ -97,8 +110,10 @@ def analyze(
         label, folder = " ".join(os.fspath(each) for each in named), Path(cwd).resolve()
         checkout = None if source is None else (folder / source).resolve()
         judge = _judge(checkout or find_root(folder), select, ignore, packs, trust_packs, cwd)
-        return analyze_traces(
-            [Path(cwd) / each for each in named], label, checkout, folder, judge, progress, scheduler
+        return judged(
+            analyze_traces(
+                [Path(cwd) / each for each in named], label, checkout, folder, judge, progress, scheduler
+            )
         )
     if len(named) > 1:
         raise FlopsanError(
@@ -114,7 +129,7 @@ def analyze(
     # Running the job is trusting the project.
     judge = _judge(job.root, select, ignore, packs, True, cwd)
     analysis, _ = analyze_job(job, steps, skip, judge, progress, _reachable(scheduler))
-    return replace(analysis, over_budget=allowance.exceeded_by(analysis.summary))
+    return judged(analysis)
 
 
 def watch(
@@ -221,11 +236,53 @@ def optimize(
     return optimize_job(Request(job, contract, judge, steps, skip, progress, delegate), apply, branch, resume)
 
 
-def log(run: _Path | None = None, *, cwd: _Path = ".") -> dict[str, Any]:
-    """Every candidate of a run of `optimize`, by default the latest."""
+def log(run: _Path | None = None, *, keep: int | None = None, cwd: _Path = ".") -> dict[str, Any]:
+    """Every candidate of a run of `optimize`, by default the latest, and the project's runs.
+
+    With `keep`, all but that many of the newest are removed first.
+    """
+    from flopsan.agent.inventory import list_runs, prune_runs
     from flopsan.agent.ledger import read_log
 
-    return read_log(None if run is None else os.fspath(run), Path(cwd))
+    folder = store.find_store(Path(cwd))
+    pruned = [] if keep is None else prune_runs(folder, keep)
+    runs = list_runs(folder) if run is None else []
+    found = read_log(
+        None if run is None else os.fspath(run), Path(cwd), may_be_none=bool(runs) or keep is not None
+    )
+    return {**found, "runs": list(map(asdict, runs)), "pruned": list(map(asdict, pruned))}
+
+
+def report(run: _Path | None = None, *, cwd: _Path = ".") -> str:
+    """A run, by default the latest, as one HTML page."""
+    from flopsan.report.page import page
+
+    return page(_stored(run, cwd)).decode()
+
+
+def diff(
+    before: _Path | None = None,
+    after: _Path | None = None,
+    *,
+    fail_above: str | float | None = None,
+    cwd: _Path = ".",
+    progress: _Progress = _silent,
+) -> Comparison:
+    """What changed between two runs or traces. By default, between the latest run and the one before it."""
+    from flopsan.agent.comparison import compare
+    from flopsan.agent.threshold import threshold_of
+
+    threshold = threshold_of(fail_above)
+    after = store.find_run(None, Path(cwd)) if after is None else after  # before a trace becomes the latest
+    if before is None:
+        latest = _run(after, cwd, progress)
+        earlier = [
+            each for each in store.finished_runs(latest.parents[1]) if store.age(each) < store.age(latest)
+        ]
+        if not earlier:
+            raise FlopsanError(f"There is no run before {latest.name}. Name two runs or traces.")
+        before = earlier[-1]
+    return compare(_stored(before, cwd, progress), _stored(after, cwd, progress), threshold)
 
 
 def brief(
@@ -237,13 +294,14 @@ def brief(
     cwd: _Path = ".",
 ) -> Brief:
     """What an agent needs to fix one finding of a run, named by its number, its id or FILE:LINE."""
-    from flopsan.agent.briefing import brief_in, root_of_run
+    from flopsan.agent.briefing import brief_in
     from flopsan.agent.contract import contract_of
 
-    graph(folder := _run(run, cwd), cwd=cwd)  # a trace's is built on demand
-    choice = _choice(root_of_run(folder), ())
+    stored = _stored(run, cwd)
+    graph(stored.folder, cwd=cwd)  # a trace's is built on demand
+    choice = _choice(stored.root, ())
     contract = contract_of(choice.at(choice.root).settings)
-    return brief_in(folder, str(finding), contract, _catalogue(choice, packs, trust_packs, cwd))
+    return brief_in(stored, str(finding), contract, _catalogue(choice, packs, trust_packs, cwd))
 
 
 def init(
@@ -439,6 +497,12 @@ def _run(run: _Path | None, cwd: _Path, progress: _Progress = _silent) -> Path:
     ):
         return analyze(run, cwd=cwd, progress=progress).folder
     return store.find_run(None if run is None else os.fspath(run), Path(cwd))
+
+
+def _stored(run: _Path | None, cwd: _Path, progress: _Progress = _silent) -> StoredRun:
+    from flopsan.agent.stored_run import StoredRun
+
+    return StoredRun(_run(run, cwd, progress))
 
 
 def _job(

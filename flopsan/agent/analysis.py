@@ -27,7 +27,7 @@ class Analysis:
     unexplained: tuple[Unexplained, ...]
     warnings: tuple[str, ...]
     suspicions: tuple[Judged, ...]
-    over_budget: tuple[str, ...] = ()  # how it exceeds --max-syncs or --max-bytes
+    over_budget: tuple[str, ...] = ()  # how it exceeds --fail-above, --max-syncs or --max-bytes
 
     def to_json(self) -> dict[str, Any]:
         """What `--format json` prints."""
@@ -36,7 +36,8 @@ class Analysis:
             "run": self.folder.name,
             "job": self.job,
             **asdict(self.summary),
-            **({"wall_ns": None, "over_budget": list(self.over_budget)} if self.summary.virtual_gpu else {}),
+            **({"wall_ns": None} if self.summary.virtual_gpu else {}),
+            "over_budget": list(self.over_budget),
             "findings": [asdict(each) for each in self.findings],
             "not_a_problem": [asdict(each) for each in self.cleared],
             "unexplained": [asdict(each) for each in self.unexplained],

@@ -14,6 +14,7 @@ from flopsan import units
 from flopsan.agent.gate import Verdict
 from flopsan.agent.ideas import Idea
 from flopsan.agent.loop import Candidate
+from flopsan.agent.markup import code, fenced, text
 from flopsan.agent.patches import Part
 from flopsan.agent.reproduction import Command
 from flopsan.rules.finding import Finding
@@ -44,11 +45,11 @@ def title(part: Part) -> str:
 
 
 def describe_part(part: Part, patch: Path, context: Context) -> str:
-    sections = [f"# {_text(title(part))}"]
+    sections = [f"# {text(title(part))}"]
     for candidate, idea in part.members:
-        sections += ["## Cause", *dict.fromkeys(_text(each.message) for each in idea.findings)]
+        sections += ["## Cause", *dict.fromkeys(text(each.message) for each in idea.findings)]
         sections.append(
-            "\n".join(f"- {_place(each.file, each.line)}: {_text(each.reason)}" for each in idea.changes)
+            "\n".join(f"- {_place(each.file, each.line)}: {text(each.reason)}" for each in idea.changes)
         )
         sections += ["## Evidence", *(_evidence(each, idea.basis.steps, context) for each in idea.findings)]
         sections += _measurements(
@@ -66,10 +67,10 @@ def describe_all(parts: Sequence[Part], final: Verdict, patch: Path, context: Co
     findings = [(each, idea.basis.steps) for _, idea in ideas for each in idea.findings]
     gain = f"{final.speedup.ratio:.2f} times as fast" if final.speedup else "copy and wait less"
     sections = [
-        f"# Make {_code(context.command.job.label)} {gain}",
+        f"# Make {code(context.command.job.label)} {gain}",
         "\n".join(_overview(ideas, is_timed=bool(final.speedup))),
         "## Cause",
-        "\n".join(f"- {_place(each.file, each.line)}: {_text(each.message)}" for each, _ in findings),
+        "\n".join(f"- {_place(each.file, each.line)}: {text(each.message)}" for each, _ in findings),
         "## Evidence",
         *(_evidence(each, steps, context) for each, steps in findings),
         *_measurements(
@@ -90,7 +91,7 @@ def describe_all(parts: Sequence[Part], final: Verdict, patch: Path, context: Co
 def _overview(ideas: Sequence[tuple[Candidate, Idea]], is_timed: bool) -> Iterator[str]:
     yield from ("| Change | Level | Predicted, at most | Saved of a step |", "|---|---|---|---|") * is_timed
     for candidate, idea in ideas:
-        summary, shared = _text(idea.rewrite.summary), ", with the others" * (len(candidate.ideas) > 1)
+        summary, shared = text(idea.rewrite.summary), ", with the others" * (len(candidate.ideas) > 1)
         predicted, saved = map(units.duration, (idea.predicted_ns, saved_ns(candidate.verdict) or 0))
         yield f"| {summary} | {idea.level} | {predicted} | {saved}{shared} |" if is_timed else f"- {summary}"
 
@@ -120,7 +121,7 @@ def _evidence(finding: Finding, steps: int, context: Context) -> str:
         line += f"cost up to {cost}, {units.percent(finding.share or 0)} of the time{over}."
     if context.explain == "brief" or not finding.source:
         return line
-    return f"{line}\n\n{_fenced(textwrap.dedent(finding.source), 'python')}"
+    return f"{line}\n\n{fenced(textwrap.dedent(finding.source), 'python')}"
 
 
 def _basis(candidate: Candidate, context: Context) -> str:
@@ -137,13 +138,13 @@ def _measurements(
 ) -> Iterator[str]:
     parity, timing = (checked or verdict).parity, verdict.timing
     sentences = [f"The results match the original's, within the limits of the level `{level}`."]
-    sentences += [f"So do those with {_code(each)}." for each in context.command.variants]
+    sentences += [f"So do those with {code(each)}." for each in context.command.variants]
     sentences += [COMPARED] * (context.explain == "full")
-    sentences += map(_text, parity.notes if parity else ())
+    sentences += map(text, parity.notes if parity else ())
     if parity and parity.not_reached:
         sentences.append(f"Not reached, and so not compared: {', '.join(parity.not_reached)}.")
     if context.tests:
-        sentences.append(f"It breaks none of {', '.join(map(_code, context.tests))}.")
+        sentences.append(f"It breaks none of {', '.join(map(code, context.tests))}.")
     yield from ("## Parity", " ".join(sentences))
     if not timing:
         counts = verdict.counts.changes() if verdict.counts else ""
@@ -185,35 +186,12 @@ def _reproduction(patch: Path, level: str, context: Context) -> Iterator[str]:
     command = context.command
     there = f"cd {shlex.quote(command.folder)}\n" * (command.folder != ".")
     yield "## To reproduce"
-    yield _text(
+    yield text(
         f"Measured on {machine}, with torch {versions.get('torch')} "
         f"and flopsan {versions.get('flopsan')}{where}."
     )
-    yield _fenced(f"{there}{command.verify(patch, level)}", "")
+    yield fenced(f"{there}{command.verify(patch, level)}", "")
 
 
 def _place(file: str | None, line: int | None) -> str:
-    return _code(f"{file}:{line}")
-
-
-def _fence(text: str, least: int) -> str:
-    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
-
-
-def _fenced(text: str, language: str) -> str:
-    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
-
-
-def _code(text: str) -> str:
-    text = " ".join(text.splitlines()).replace("|", "\N{BROKEN BAR}")
-    pad = " " * ("`" in text)
-    return f"{_fence(text, 1)}{pad}{text}{pad}{_fence(text, 1)}"
-
-
-def _text(sentence: str) -> str:
-    """Code in it is already between backticks. Outside them, nothing may turn into markup or a mention."""
-    pieces = re.split(r"(`[^`]+`)", " ".join(sentence.split()))
-    return "".join(
-        each if at % 2 else re.sub(r"([\\`*<>\[\]|@]|\b_+|_+\b)", r"\\\1", each)
-        for at, each in enumerate(pieces)
-    )
+    return code(f"{file}:{line}")

@@ -13,7 +13,7 @@ from flopsan.agent.analysis import Analysis
 from flopsan.agent.candidates import Tree, confirm_rewrite
 from flopsan.agent.judging import Judge
 from flopsan.agent.observations import observe, write_seen
-from flopsan.agent.reduction import Keep, Reduced, Spool, in_order, merge, reduce_rank
+from flopsan.agent.reduction import Keep, Reduced, Spool, in_order, keep_for_reports, merge, reduce_rank
 from flopsan.analyzer.graph import node_link
 from flopsan.analyzer.job_profile import job_profile
 from flopsan.analyzer.profile import Profile
@@ -115,6 +115,7 @@ def _diagnose(
                 seen = seen.with_rank(result[1])
             else:
                 broken.append(f"Left out rank {record.rank}. {result or 'The process that read it died.'}")
+    keep_for_reports(folder, sources, reduced)
     summary, diagnosis = merge(reduced, judge) if ranks[1:] else (reduced[0].summary, reduced[0].diagnosis)
     diagnosis = judge.chosen(diagnosis, sources)
     findings = tuple(

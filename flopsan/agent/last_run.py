@@ -6,7 +6,7 @@ import contextlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from flopsan.agent.analysis import read_analysis
+from flopsan.agent.analysis import Analysis, read_analysis
 from flopsan.agent.candidates import Rewrites
 from flopsan.agent.observations import digest, read_seen
 from flopsan.errors import FlopsanError
@@ -51,12 +51,17 @@ class LastRun:
         raise FlopsanError(f"{finding.file} has changed since it was analyzed. Run `flopsan analyze` again.")
 
 
+def seen_in(run: Path, analysis: Analysis) -> Seen:
+    """Of a trace, only its device is known."""
+    seen = read_seen(run)
+    return replace(seen, device="cuda") if analysis.summary.devices and seen.device is None else seen
+
+
 def last_run(root: Path) -> LastRun:
     with contextlib.suppress(FlopsanError):  # there need be none
         run = store.find_run(None, root)
-        analysis, seen = read_analysis(run, root), read_seen(run)
-        if analysis.summary.devices and seen.device is None:
-            seen = replace(seen, device="cuda")
+        analysis = read_analysis(run, root)
+        seen = seen_in(run, analysis)
         current = (at_its_line(each, root) for each in analysis.findings)
         return LastRun(root, run.name, analysis.findings, tuple(filter(None, current)), seen)
     return LastRun(root)

@@ -12,9 +12,9 @@ from typing import Any
 import msgspec
 
 from flopsan.agent.gate import Verdict
+from flopsan.agent.stored_run import StoredRun
 from flopsan.errors import FlopsanError
 from flopsan.runtime import store
-from flopsan.runtime.job import find_root
 from flopsan.runtime.schema import SCHEMA_VERSION
 
 RECENT_RUNS = 10
@@ -84,19 +84,20 @@ def recent_candidates(root: Path) -> list[dict[str, Any]]:
     return found
 
 
-def read_log(name: str | None, cwd: Path) -> dict[str, Any]:
-    """What `flopsan log --format json` prints. With no name, of the latest run that has a ledger."""
-    runs = [store.find_run(name, cwd)] if name else _with_ledgers(find_root(cwd.resolve()))
-    run = runs[0] if runs else store.find_run(None, cwd)
-    ledger, result = (
-        store.read_document(run, each) if (run / f"{each}.json").exists() else {}
-        for each in ("ledger", "optimization")
+def read_log(name: str | None, cwd: Path, may_be_none: bool) -> dict[str, Any]:
+    """A run's candidates. With no name, of the latest run that has a ledger, or else the latest."""
+    folder = store.find_store(cwd)
+    runs = [store.find_run(name, cwd)] if name else _with_ledgers(folder.parent)
+    if not runs and (store.finished_runs(folder) or not may_be_none):
+        runs = [store.find_run(None, cwd)]
+    ledger, result, provenance, analysis = (
+        StoredRun(runs[0]).document(each) if runs else {}
+        for each in ("ledger", "optimization", "run", "analysis")
     )
-    provenance = store.read_document(run, "run")
     return {
         "schema_version": SCHEMA_VERSION,
-        "run": run.name,
-        "job": store.read_document(run, "analysis").get("job"),
+        "run": runs[0].name if runs else None,
+        "job": analysis.get("job"),
         "finished": bool(result) or not ledger,
         **{key: result.get(key) for key in ("speedup", "interval", "patch", "applied")},
         "provenance": {

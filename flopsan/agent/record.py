@@ -34,16 +34,28 @@ class Record:
     reached: frozenset[str]
     printed: Mapping[str, list[str]]  # the numbers after each metric's name in the log
     tags: Mapping[str, list[Any]]  # the job's own `parity.record`s, by rank's file
+    numbers: Sequence[int] = (0,)  # of the ranks
 
     @property
     def norms(self) -> dict[str, float]:
-        """The size of the gradients, which the noise takes on every side and every rank."""
-        steps = enumerate(self.ranks[0].steps)
+        """The size of the gradients, which the noise takes on every side. A rank's shards have their own."""
+        first, *others = (
+            {
+                f"{at} {tag}": each["norm"]
+                for at, step in enumerate(rank.steps)
+                for tag, each in step.items()
+                if tag.startswith("gradient")
+            }
+            for rank in self.ranks
+        )
+        pairs = (
+            (number, *each)
+            for number, own in zip(self.numbers[1:], others, strict=True)
+            for each in own.items()
+        )
         return {
-            f"{at} {tag}": each["norm"]
-            for at, step in steps
-            for tag, each in step.items()
-            if tag.startswith("gradient")
+            **first,
+            **{f"{key} on {number}": norm for number, key, norm in pairs if first.get(key) != norm},
         }
 
     @property
@@ -70,9 +82,10 @@ def record(bench: Bench, doing: str, edits: Edits, steps: int, **plan: Any) -> R
     with bench.launch({**plan, "task": "parity", "steps": steps, "free_steps": FREE_STEPS}, edits) as launch:
         main = launch.wait(bench.progress, doing)
     ranks = []
-    for journal in sorted(
+    journals = sorted(
         launch.journals.having("signal") if bench.ranks > 1 else [main], key=lambda each: each.rank
-    ):
+    )
+    for journal in journals:
         entries, last = journal.all("sketches"), journal.last("sketches")
         columns = ([entry[name] for entry in entries] or [{}] for name in ("sketches", "facts"))
         ranks.append(
@@ -94,7 +107,8 @@ def record(bench: Bench, doing: str, edits: Edits, steps: int, **plan: Any) -> R
     tags = {path.name: json.loads(path.read_bytes()) for path in sorted(launch.records.glob("tags-*.json"))}
     # Ranks write to one log in any order, and are not all at one step when it is read.
     printed = _metrics(text) if bench.ranks == 1 else {}
-    return Record(ranks, dict(lines), main.last("horizon"), frozenset(reached), printed, tags)
+    numbers = [each.rank for each in journals]
+    return Record(ranks, dict(lines), main.last("horizon"), frozenset(reached), printed, tags, numbers)
 
 
 def _json_lines(path: Path) -> Iterator[Any]:

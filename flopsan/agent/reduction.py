@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import pickle
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from flopsan.agent.judging import Judge
+from flopsan.agent.stored_run import keep_sources
 from flopsan.agent.workers import Workers, cores
 from flopsan.analyzer.profile import Profile
 from flopsan.analyzer.stored import tables_of
 from flopsan.analyzer.summary import Summary, merge_summaries, summarize
 from flopsan.rules.engine import Diagnosis
 from flopsan.rules.ranks import merge_diagnoses
+from flopsan.runtime import store
 from flopsan.runtime.processes import host_capacity_bytes
 from flopsan.runtime.table import Table
 
@@ -24,6 +27,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 Tables = Mapping[str, Table]
 Keep = Callable[[int, Tables], object]  # takes a rank's tables
+MOST_SPANNED_RANKS = 8
 MEMORY_SHARE = 0.5  # of the machine's, for all workers together
 WORKER_BYTES = 200 << 20  # before it has read anything
 
@@ -33,6 +37,7 @@ class Reduced:
     summary: Summary
     diagnosis: Diagnosis
     warnings: tuple[str, ...]
+    files: tuple[str, ...]  # of the project, that have a line in it
 
     @property
     def rank(self) -> int:
@@ -42,7 +47,7 @@ class Reduced:
 def reduce_rank(profile: Profile, judge: Judge, keep: Keep, sources: Path | None = None) -> Reduced:
     summary = summarize(profile)
     keep(profile.recording.rank, tables_of(profile, summary))
-    return Reduced(summary, judge.diagnose(profile, sources), profile.warnings)
+    return Reduced(summary, judge.diagnose(profile, sources), profile.warnings, tuple(profile.sources))
 
 
 def merge(ranks: Sequence[Reduced], judge: Judge) -> tuple[Summary, Diagnosis]:
@@ -51,6 +56,17 @@ def merge(ranks: Sequence[Reduced], judge: Judge) -> tuple[Summary, Diagnosis]:
     return summary, merge_diagnoses(
         [each.diagnosis for each in ranks], summary.wall_ns, judge.catalogue.rules
     )
+
+
+def keep_for_reports(run: Path, root: Path | None, ranks: Sequence[Reduced]) -> None:
+    """What a later report needs and no table has: when each finding's time was spent, and the source."""
+    spans = defaultdict[str, dict[int, list[int]]](dict)
+    for each in sorted(ranks, key=lambda each: each.rank):
+        for key, flat in each.diagnosis.spans.items():
+            spans[key].update({each.rank: flat} if len(spans[key]) < MOST_SPANNED_RANKS else {})
+    store.write_document(run, "spans", {"findings": spans})
+    if root:
+        keep_sources(run, root, (file for each in ranks for file in each.files))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from typing import Any
 
 from flopsan.agent.analysis import Analysis, read_analysis
 from flopsan.agent.judging import Judge
-from flopsan.agent.reduction import Keep, Tables, merge
+from flopsan.agent.reduction import Keep, Tables, keep_for_reports, merge
 from flopsan.agent.trace_ranks import Reader, reduce_traces
 from flopsan.analyzer.recorded.checkout import Checkout
 from flopsan.analyzer.source import python_files
@@ -63,6 +63,7 @@ def _analyze(
     with _writing(run, is_alongside=len(files) == 1) as keep:
         ranks, warnings = reduce_traces(files, reader, run, keep, scheduler, progress)
     warnings += [warning for each in ranks for warning in each.warnings]
+    keep_for_reports(run, source, ranks)
     summary, diagnosis = merge(ranks, judge)
     diagnosis = judge.chosen(diagnosis)
     return Analysis(

@@ -37,6 +37,7 @@ FINDINGS = pa.schema(
     ]
 )
 TABLE_NAMES = (*TABLES, "findings")
+BATCH_ROWS = 20_000
 UNTIMED = "A run on the virtual GPU has no times. `flopsan view transfers` has its counts."
 
 
@@ -60,6 +61,13 @@ def ask(run: Path, sql: str, most_rows: int | None = None) -> Answer:
     is_untimed = not rows and store.read_document(run, "analysis").get("virtual_gpu")
     left_out = most_rows is not None and len(rows) > most_rows
     return Answer(run.name, columns, rows[:most_rows], left_out, UNTIMED if is_untimed else None)
+
+
+def batches(run: Path, sql: str) -> Iterator[list[tuple[Any, ...]]]:
+    """For an answer that is too large to hold."""
+    with _running(run, sql) as result:
+        while rows := result.fetchmany(BATCH_ROWS):
+            yield rows
 
 
 def frame(run: Path, sql: str) -> Any:

@@ -14,7 +14,7 @@ from flopsan.errors import FlopsanError
 
 @click.command()
 @click.argument("finding", default="1")
-@click.argument("run", required=False)
+@click.argument("run", required=False, type=click.Path(readable=False))
 @pack_options
 @output_options("text", "json")
 def brief(finding: str, run: str | None, output_format: str, output: Path | None, **packs: Any) -> None:

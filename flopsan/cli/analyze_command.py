@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from flopsan.cli.job_options import JobCommand, job_options
-from flopsan.cli.output import as_json, emit, output_options
+from flopsan.cli.output import RUN_FORMATS, output_options, show_analysis
 from flopsan.cli.rule_options import rule_options
 from flopsan.errors import FlopsanError
 
@@ -18,7 +18,7 @@ WATCHING = ("args", "steps", "python", "include", "select", "ignore", "packs", "
 
 
 @click.command(cls=JobCommand)
-@click.argument("script", nargs=-1, metavar="[SCRIPT | TRACE... | DIR]")
+@click.argument("script", nargs=-1, type=click.Path(readable=False), metavar="[SCRIPT | TRACE... | DIR]")
 @job_options
 @click.option(
     "--profiler", type=click.Choice(["torch", "nsys"]), help="What records the job.  [default: torch]"
@@ -27,13 +27,16 @@ WATCHING = ("args", "steps", "python", "include", "select", "ignore", "packs", "
     "--max-syncs", type=float, metavar="N", help="With --virtual-gpu: exit with 1 above N syncs a step."
 )
 @click.option("--max-bytes", metavar="SIZE", help="The same for the bytes that a step copies, as in 10MB.")
+@click.option(
+    "--fail-above", metavar="LIMIT", help="Exit with 1 if a finding costs more, as 10%, or a step, as 250ms."
+)
 @click.option("--source", metavar="DIR", help="For a trace: the checkout of the code that it recorded.")
 @click.option("--scheduler", metavar="ADDRESS", help="Read the ranks on this Dask cluster.")
 @click.option(
     "--on-signal", is_flag=True, help="Run the job for real, and profile a few steps at each SIGUSR1."
 )
 @rule_options
-@output_options("text", "json", "agent")
+@output_options("text", "json", "agent", *RUN_FORMATS)
 def analyze(output_format: str, output: Path | None, on_signal: bool, **job: Any) -> None:
     """Rank what costs time, in a job or in a recorded trace.
 
@@ -53,17 +56,8 @@ def analyze(output_format: str, output: Path | None, on_signal: bool, **job: Any
         sys.exit(_watch(output_format, output, job))
     with progress_display() as progress:
         analysis = api.analyze(progress=progress, **job)
-    _show(output_format, output, analysis)
+    show_analysis(output_format, output, analysis)
     sys.exit(int(bool(analysis.over_budget)))
-
-
-def _show(output_format: str, output: Path | None, analysis: Any) -> None:
-    if output_format == "text":
-        from flopsan.report.terminal import analysis_report
-
-        emit(analysis_report(analysis), output)
-    else:
-        emit(as_json(analysis.to_json(), output_format), output)
 
 
 def _watch(output_format: str, output: Path | None, job: dict[str, Any]) -> int:
@@ -79,7 +73,7 @@ def _watch(output_format: str, output: Path | None, job: dict[str, Any]) -> int:
         raise FlopsanError(f"Unexpected {scripts[1]}: a command, or a script's arguments, go after `--`.")
     return api.watch(
         scripts[0] if scripts else None,
-        report=partial(_show, output_format, output),
+        report=partial(show_analysis, output_format, output),
         output=None if output_format == "text" or output else sys.stderr.fileno(),
         progress=lambda message: click.echo(f"flopsan: {message.removesuffix('.')}", err=True),
         **{name: job[name] for name in WATCHING},

@@ -37,7 +37,7 @@ class _Dialogue(contextlib.ExitStack):
         self.close()
         self._show = None
         if problem:
-            click.secho(plain(f"Try again: {problem}"), err=True, fg="yellow")
+            click.echo(plain(f"Try again: {problem}"), err=True)
         click.echo(plain(question + f" [{default}]" * bool(default) + " "), err=True, nl=False)
         if not (answer := sys.stdin.readline()):
             click.echo(err=True)
@@ -46,7 +46,7 @@ class _Dialogue(contextlib.ExitStack):
 
 
 @click.command(cls=JobCommand)
-@click.argument("script", required=False)
+@click.argument("script", required=False, type=click.Path(readable=False))
 @click.option("-y", "--yes", is_flag=True, help="Ask nothing. With no terminal, it never asks.")
 @click.option("--no-run", is_flag=True, help="Read only the source, and do not launch the job.")
 @click.option("--goal", metavar="step|run|startup", help="What should be faster.  [default: step]")

@@ -17,7 +17,8 @@ from flopsan.cli.analyze_command import analyze
 from flopsan.cli.init_command import init
 from flopsan.cli.job_options import JobCommand, gate_options, job_options
 from flopsan.cli.output import as_json, emit, output_options
-from flopsan.cli.rewrite_commands import fix, log, optimize
+from flopsan.cli.rewrite_commands import fix, optimize
+from flopsan.cli.run_commands import diff, log, report, schema
 from flopsan.cli.source_commands import check, rules
 from flopsan.cli.tables import query, view
 from flopsan.errors import FlopsanError
@@ -54,32 +55,33 @@ def main() -> None:
 
 
 @main.command(cls=JobCommand)
-@click.argument("script", required=False)
+@click.argument("script", required=False, type=click.Path(readable=False))
 @click.option("--patch", metavar="FILE", help="Gate this patch, and not the working tree.")
 @click.option("--base", metavar="REV", help="The original.  [default: HEAD]")
 @job_options
 @gate_options
-@output_options("text", "json", "agent")
+@output_options("text", "json", "agent", "markdown")
 def verify(output_format: str, output: Path | None, **job: Any) -> None:
     """Check that an edit computes the same and is faster.
 
     The job is named as for `analyze`. No file changes. It exits with 0 only if the verdict is `faster`.
     """
     from flopsan import api
+    from flopsan.report.markdown import verification_markdown
     from flopsan.report.progress import progress_display
     from flopsan.report.verdicts import verification_report
 
     with progress_display() as progress:
         result = api.verify(progress=progress, **job)
-    emit(
-        verification_report(result) if output_format == "text" else as_json(result.to_json(), output_format),
-        output,
-    )
+    if output_format in ("text", "markdown"):
+        emit((verification_report if output_format == "text" else verification_markdown)(result), output)
+    else:
+        emit(as_json(result.to_json(), output_format), output)
     sys.exit(int(result.verdict.name != "faster"))
 
 
 @main.command()
-@click.argument("run", required=False)
+@click.argument("run", required=False, type=click.Path(readable=False))
 @output_options("json", "agent")
 def graph(run: str | None, output_format: str, output: Path | None) -> None:
     """Print a run's structure graph, with measured times. By default, the latest run's."""
@@ -90,5 +92,20 @@ def graph(run: str | None, output_format: str, output: Path | None) -> None:
     emit(whole if output_format == "json" else as_json(graph_part(whole), output_format), output)
 
 
-for command in (analyze, brief, check, fix, init, log, mcp, optimize, query, rules, view):
+for command in (
+    analyze,
+    brief,
+    check,
+    diff,
+    fix,
+    init,
+    log,
+    mcp,
+    optimize,
+    query,
+    report,
+    rules,
+    schema,
+    view,
+):
     main.add_command(command)

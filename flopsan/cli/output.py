@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from flopsan.cli.job_options import Command
 
 # For a file or a pipe: wide enough that a message stays on one line for grep.
 UNWRAPPED_COLUMNS = 400
+RUN_FORMATS = ("html", "markdown", "sarif", "github", "perfetto")
+IN_FILES = {"html": "report.html", "perfetto": "perfetto.json"}  # of no use on a terminal
 
 
 def output_options(*formats: str) -> Callable[[Command], Command]:
@@ -50,11 +53,28 @@ def as_json(document: dict[str, Any], output_format: str) -> dict[str, Any] | by
     return f"{bounded(command, document, '--format json has it all.')}\n".encode(errors="replace")
 
 
+def show_analysis(output_format: str, output: Path | None, analysis: Any) -> None:
+    if output_format == "text":
+        from flopsan.report.terminal import analysis_report
+
+        emit(analysis_report(analysis), output)
+    elif output_format == "agent":
+        emit(as_json(analysis.to_json(), output_format), output)
+    else:
+        from flopsan.report.formats import rendered
+
+        is_saved = output is None and output_format in IN_FILES and sys.stdout.isatty()
+        path = analysis.folder / IN_FILES[output_format] if is_saved else output
+        emit(rendered(analysis, output_format), path)
+        if is_saved:
+            click.echo(path)
+
+
 def emit(result: Any, path: Path | None) -> None:
-    """`result` is a JSON object, bytes, or something that rich can draw."""
+    """`result` is a JSON object, bytes whole or in pieces, or something that rich can draw."""
     if isinstance(result, dict):
         result = json.dumps(result, indent=1).encode() + b"\n"
-    if not isinstance(result, bytes):
+    if not isinstance(result, (bytes, Iterator)):
         from rich.console import Console
 
         if path is None and sys.stdout.isatty():
@@ -63,8 +83,6 @@ def emit(result: Any, path: Path | None) -> None:
         text = io.StringIO()
         Console(file=text, width=UNWRAPPED_COLUMNS, force_terminal=False).print(result)
         result = "".join(f"{line.rstrip()}\n" for line in text.getvalue().splitlines()).encode()
-    if path is None:
-        sys.stdout.buffer.write(result)
-        sys.stdout.buffer.flush()
-    else:
-        path.write_bytes(result)
+    with path.open("wb") if path else contextlib.nullcontext(sys.stdout.buffer) as stream:
+        stream.writelines([result] if isinstance(result, bytes) else result)
+        stream.flush()

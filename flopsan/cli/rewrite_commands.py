@@ -1,4 +1,4 @@
-"""The commands that rewrite: `fix`, `optimize`, and `log` for what `optimize` tried."""
+"""The commands that rewrite: `fix` and `optimize`."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 import click
 
 from flopsan.cli.job_options import LEVEL, JobCommand, gate_options, job_options
-from flopsan.cli.output import as_json, emit, output_options
+from flopsan.cli.output import as_json, emit, output_options, show_analysis
 from flopsan.cli.rule_options import rule_options
 
 
 @click.command(cls=JobCommand)
-@click.argument("script", required=False)
+@click.argument("script", required=False, type=click.Path(readable=False))
 @job_options
 @gate_options
 @click.option("--time-budget", metavar="TIME", help="Stop trying after this long, as in '20 min'.")
@@ -27,7 +27,7 @@ from flopsan.cli.rule_options import rule_options
 @click.option("--agent-tries", type=int, metavar="N", help="Its tries at one finding.  [default: 3]")
 @click.option("--agent-time", metavar="TIME", help="How long one try may take.  [default: 10 min]")
 @rule_options
-@output_options("text", "json", "agent")
+@output_options("text", "json", "agent", "html", "markdown")
 def optimize(output_format: str, output: Path | None, **job: Any) -> None:
     """Rewrite a job, and keep only what computes the same and is faster.
 
@@ -35,20 +35,23 @@ def optimize(output_format: str, output: Path | None, **job: Any) -> None:
     """
     from flopsan import api
     from flopsan.report.candidates import optimization_report
+    from flopsan.report.markdown import optimization_markdown
     from flopsan.report.progress import progress_display
 
     if job["script"] is None and (job["branch"] or "").endswith((".py", ".sh")):  # `--branch train.py`
         job.update(script=job["branch"], branch="")
     with progress_display() as progress:
         result = api.optimize(progress=progress, **job)
-    emit(
-        optimization_report(result) if output_format == "text" else as_json(result.to_json(), output_format),
-        output,
-    )
+    if output_format == "html":
+        show_analysis(output_format, output, result.analysis)
+    elif output_format in ("text", "markdown"):
+        emit((optimization_report if output_format == "text" else optimization_markdown)(result), output)
+    else:
+        emit(as_json(result.to_json(), output_format), output)
 
 
 @click.command()
-@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.argument("paths", nargs=-1, type=click.Path(readable=False), metavar="[PATH]...")
 @rule_options
 @click.option("--finding", metavar="N|ID", help="Only this finding of the last run, by its number or its id.")
 @LEVEL
@@ -76,15 +79,3 @@ def fix(paths: tuple[str, ...], output_format: str, output: Path | None, **optio
     emit(preview.diff if output_format == "diff" else as_json(preview.to_json(), output_format), output)
     if output_format == "diff":
         Console(stderr=True).print(preview_report(preview))
-
-
-@click.command()
-@click.argument("run", required=False)
-@output_options("text", "json", "agent")
-def log(run: str | None, output_format: str, output: Path | None) -> None:
-    """Show every candidate that `optimize` tried, and why it was kept or not. By default, in its last run."""
-    from flopsan import api
-    from flopsan.report.candidates import log_report
-
-    result = api.log(run)
-    emit(log_report(result) if output_format == "text" else as_json(result, output_format), output)

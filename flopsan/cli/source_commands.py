@@ -18,7 +18,7 @@ SAID_NO = 1
 
 
 @click.command()
-@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@click.argument("paths", nargs=-1, type=click.Path(readable=False), metavar="[PATH]...")
 @rule_options
 @click.option(
     "--extend-select", metavar="RULE,...", multiple=True, help="These rules as well as the settings'."
@@ -44,7 +44,7 @@ SAID_NO = 1
 )
 @click.option("--cache/--no-cache", default=True, help="Reuse what has not changed.  [default: yes]")
 @click.option("--exit-zero", is_flag=True, help="Exit with 0 even if there are findings.")
-@output_options("text", "json", "agent")
+@output_options("text", "json", "agent", "markdown", "sarif", "github")
 def check(
     paths: tuple[str, ...], exit_zero: bool, output_format: str, output: Path | None, **options: Any
 ) -> None:
@@ -57,8 +57,17 @@ def check(
 
     with progress_display() as progress:
         result = api.check(paths or (".",), progress=progress, **options)
-    if output_format != "text":
+    if output_format in ("json", "agent"):
         emit(as_json(result.to_json(), output_format), output)
+    elif output_format == "markdown":
+        from flopsan.report.markdown import check_markdown
+
+        emit(check_markdown(result), output)
+    elif output_format in ("sarif", "github"):
+        from flopsan.report.annotations import github, sarif
+
+        located = (result.findings, result.root, 0)
+        emit(github(*located) if output_format == "github" else sarif(*located, result.warnings), output)
     else:
         from flopsan.report.source_report import check_report
 

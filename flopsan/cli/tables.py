@@ -22,8 +22,12 @@ _VIEW_LIST = "\n".join(f"  {name:14} {view.summary}" for name, view in VIEWS.ite
 
 
 @click.command(help=f"Show one view of a run, by default the latest.\n\n\b\n{_VIEW_LIST}")
-@click.argument("name", required=False)
-@click.argument("run", required=False)
+@click.argument(
+    "name",
+    required=False,
+    shell_complete=lambda _, __, start: [each for each in VIEWS if each.startswith(start)],
+)
+@click.argument("run", required=False, type=click.Path(readable=False))
 @click.option("--rank", type=click.IntRange(0, 2**31), metavar="N", help="Only this rank.")
 @_limit
 @output_options("text", "json", "csv")
@@ -43,7 +47,7 @@ def view(
 
 @click.command()
 @click.argument("sql")
-@click.argument("run", required=False)
+@click.argument("run", required=False, type=click.Path(readable=False))
 @_limit
 @output_options("text", "json", "csv")
 def query(sql: str, run: str | None, limit: int | None, output_format: str, output: Path | None) -> None:

@@ -37,7 +37,7 @@ SHAPES = {
     "check": Shape("findings", (*_OF_A_FINDING, "evidence"), {"related": 2}),
     "fix": Shape("changes", more="One `finding`, rule or path gives a shorter diff."),
     "graph": Shape("nodes", ("flops_a_call", "origin"), {"edges": 40}),
-    "log": Shape("candidates", (*_OF_A_CANDIDATE, "hardware", "versions"), {"sites": 3}),
+    "log": Shape("candidates", (*_OF_A_CANDIDATE, "hardware", "versions"), {"sites": 3, "runs": 5}),
     "optimize": Shape(
         "candidates",
         (*_OF_A_CANDIDATE, *_OF_A_FINDING, "related", "source", "parity"),

@@ -136,7 +136,24 @@ def _next_steps(result: Optimization, patch: Path) -> Iterator[RenderableType]:
 
 
 def log_report(log: Mapping[str, Any]) -> RenderableType:
-    return Group(*_log_lines(log))
+    has_ledger = log["run"] and (log["candidates"] or not (log["runs"] or log["pruned"]))
+    return Group(*_run_lines(log), *(_log_lines(log) if has_ledger and not log["pruned"] else ()))
+
+
+def _run_lines(log: Mapping[str, Any]) -> Iterator[RenderableType]:
+    for each in log["runs"]:
+        size = units.size(each["size_bytes"])
+        yield line(
+            (f"{each['run']:<18}", "cyan"), f"{each['command']:<11}{size:>9}  {each['job'] or ''}", wrap=False
+        )
+    for name, what in (("runs", "{} in all. --prune removes the older ones."), ("pruned", "Removed {}.")):
+        if runs := log[name]:
+            size = units.size(sum(each["size_bytes"] for each in runs))
+            yield line(what.format(f"{units.counted(len(runs), 'run')} of {size}"))
+    if log["runs"] and log["candidates"]:
+        yield line()
+    elif not (log["run"] or log["runs"] or log["pruned"]):
+        yield line("There are no runs.")
 
 
 def _log_lines(log: Mapping[str, Any]) -> Iterator[RenderableType]:

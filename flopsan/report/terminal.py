@@ -10,6 +10,7 @@ from flopsan import units
 from flopsan.agent.analysis import Analysis
 from flopsan.analyzer.summary import Summary
 from flopsan.report.lines import finding_body, line, warning_lines
+from flopsan.report.sentences import PHASE_NAMES
 from flopsan.rules.engine import Unexplained
 from flopsan.rules.finding import Finding
 from flopsan.runtime.counts import Counts
@@ -21,12 +22,6 @@ SMALLEST_SHOWN_SHARE = 0.01
 NOTHING = 0.0005  # a share that would show as 0.0%
 # A reader wonders about these, so they are named even when they cost nothing.
 SUSPECTS = ("input-bound", "host-device-copy", "host-sync", "exposed-communication", "checkpoint-stall")
-PHASE_NAMES = {
-    "loader": "data loading",
-    "gc": "Python's own gc",
-    "debug": "anomaly detection",
-    "profiler": "the profiler",
-}
 
 
 def analysis_report(analysis: Analysis) -> RenderableType:

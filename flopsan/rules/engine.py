@@ -19,6 +19,7 @@ from flopsan.analyzer.slices import LOST
 from flopsan.rules.claims import Claims
 from flopsan.rules.finding import MOST_RELATED, Finding, Related, finding_id
 from flopsan.rules.rule import CONFIDENCES, Claim, Rule
+from flopsan.rules.spans import spans_of
 from flopsan.runtime.table import NONE, Float64, Ids
 
 MOST_UNEXPLAINED = 10
@@ -70,6 +71,7 @@ class Diagnosis:
     notes: Mapping[str, Any]  # by rule, for comparing ranks
     minor: tuple[Finding, ...] = ()  # too small or unsure for a report, but with a rewrite to try
     unreported_ns: Mapping[str, float] = field(default_factory=dict)  # by rule: claimed, and in no finding
+    spans: Mapping[str, list[int]] = field(default_factory=dict)  # by finding: when its time was spent
 
 
 def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding] = ()) -> Diagnosis:
@@ -84,7 +86,7 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
     cleared: list[Cleared] = []
     judged: list[Judged] = []
     minor: list[Finding] = []
-    unreported_ns: dict[str, float] = {}
+    unreported_ns, spans = dict[str, float](), dict[str, list[int]]()
     claims = Claims(profile, rules, suspects)
     for rule in rules:
         seen_ns, twins, excuse, own, guesses = 0.0, Counter[str](), None, [], []
@@ -102,6 +104,7 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
             if cost_ns > 0 and cost_ns >= _least_ns(profile, claim):
                 unreported[claim.slices] -= granted
                 own.append(_finding(profile, rule, claim, granted, twins))
+                spans[own[-1].id] = spans_of(profile.slices, claim.slices[granted > 0])
             elif claim.rewrite and cost_ns >= MINOR_SHARE * total_ns:
                 minor.append(_finding(profile, rule, claim, granted, twins.copy()))
         minor += guesses
@@ -127,6 +130,7 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
         notes,
         ranked(minor),
         unreported_ns,
+        {} if profile.modelled else spans,
     )
     return _as_modelled(diagnosis) if profile.modelled else diagnosis
 

@@ -53,22 +53,40 @@ def new_run(root: Path) -> Path:
     raise AssertionError
 
 
+def find_store(cwd: Path) -> Path:
+    """The nearest at or above a folder, within its project. It need not be there."""
+    root = find_root(cwd := cwd.resolve())
+    return (
+        next((each for each in (cwd, *cwd.parents) if (each / FOLDER).is_dir() or each == root), root)
+        / FOLDER
+    )
+
+
+def root_of(run: Path) -> Path:
+    """The project that holds a run. One that has been copied out of its store has only itself."""
+    run = run.resolve()
+    return run.parents[2] if run.parent.parent.name == FOLDER else run
+
+
+def finished_runs(folder: Path) -> list[Path]:
+    """Of a store, the oldest first."""
+    return sorted((path.parent for path in (folder / "runs").glob("*/run.json")), key=age)
+
+
 def find_run(name: str | None, cwd: Path) -> Path:
     """The run with this name or at this path; with no name, the project's latest finished run."""
     cwd = cwd.resolve()
     if name is not None and (cwd / name / "run.json").is_file():
         return cwd / name
-    root = find_root(cwd)
-    folder = next((each for each in (cwd, *cwd.parents) if (each / FOLDER).is_dir() or each == root), root)
-    runs = sorted((path.parent for path in (folder / FOLDER / "runs").glob("*/run.json")), key=age)
+    runs = finished_runs(folder := find_store(cwd))
     with contextlib.suppress(OSError, ValueError):
-        latest = (folder / FOLDER / "runs" / LATEST).read_text(encoding="utf-8")
+        latest = (folder / "runs" / LATEST).read_text(encoding="utf-8")
         runs.sort(key=lambda run: run.name == latest)
     if not runs:
-        raise FlopsanError(f"There is no finished run in {folder / FOLDER}. Run `flopsan analyze` first.")
+        raise FlopsanError(f"There is no finished run in {folder}. Run `flopsan analyze` first.")
     named = [run for run in runs if name in (None, run.name)]
     if not named:
-        raise FlopsanError(f"There is no run {name} in {folder / FOLDER}; the latest is {runs[-1].name}.")
+        raise FlopsanError(f"There is no run {name} in {folder}; the latest is {runs[-1].name}.")
     return named[-1]
 
 

@@ -195,3 +195,17 @@ def test_workers_do_not_last_if_a_later_pass_would_show_it(rewrite, loop, reason
     code = job(main, "return self.size", more="    def grow(self, size): self.size = size")
     declined = rewrite("persistent-workers", code).declined
     assert reason in declined[0].reason if reason else not declined
+
+
+@pytest.mark.parametrize("given", ["", ", dataloader_num_workers=0"])
+def test_a_trainer_gets_its_workers_through_its_arguments(rewrite, given):
+    main = f"arguments = TrainingArguments('out'{given})\nTrainer(model, arguments, train_dataset=Data()).train()"
+    imports = "from transformers import Trainer, TrainingArguments"
+
+    def proposal(**parts):
+        source = job(main, more=imports, **parts)
+        return rewrite("loader-workers", source, [source.count("\n") - 1], seen=Seen(device="cuda", cores=4))
+
+    assert f"TrainingArguments('out', dataloader_num_workers={CAPPED})" in proposal().after.decode()
+    assert proposal(item="return random.random()").changes[0].level == "behaviour"
+    assert not proposal(item="return torch.ones(1).cuda()").changes

@@ -18,6 +18,7 @@ from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.loading import hazards
 from flopsan.rewriters.loading.loader import Given, Loader, loaders
 from flopsan.rewriters.loading.persistence import check_lasting, moves_a_stream
+from flopsan.rewriters.loading.trainer import trainer_loaders
 from flopsan.rewriters.options import with_defaults
 from flopsan.rewriters.origins import Files, place
 from flopsan.rewriters.seen import Seen
@@ -43,6 +44,7 @@ def counts(seen: Seen) -> Sequence[str]:
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     files = Files(source)
     every = [each for own in files.matching(r"\bDataLoader\b") for each in loaders(files, own)]
+    every += [each for own in files.matching("TrainingArguments") for each in trainer_loaders(files, own)]
     for loader in every:
         spans = [loader.span] if loader.source is source else []
         spans += [_span(source, node) for own, node in loader.settings if own is source]
@@ -99,8 +101,11 @@ def _edit(
     if only_forked and (spawns := loader.files.mention(_SPAWNS)):
         raise Unsafe(f"{spawns} may spawn the workers, which needs a main guard and a dataset that pickles.")
     value, imports, definitions = _count(source, at, 1 if single else count, only_forked)
-    added = {} if settings else {"num_workers": value}
-    if seen.device == "cuda" and loader.source is source and not loader.given("pin_memory"):
+    added = {} if settings else {loader.spelt("num_workers"): value}
+    pins = (
+        loader.given("pin_memory") or loader.spelt("pin_memory") != "pin_memory"
+    )  # as a Trainer does anyway
+    if seen.device == "cuda" and loader.source is source and not pins:
         has_cuda, needed = source.spell("torch.cuda.is_available", loader.call)
         added["pin_memory"], imports = f"{has_cuda}()", [*imports, *needed]
     reason = "Workers make the next batches while the model runs."
@@ -148,7 +153,7 @@ def _nodes(
         nodes[node] = cst.parse_expression(f"({value})" if nested else value)
     if added:
         options = loader.options
-        if "num_workers" in added and loader.given("num_workers"):
+        if loader.spelt("num_workers") in added and loader.given("num_workers"):
             options = replace(options, open_ended=[arg.value for arg in loader.call.args if arg.star == "**"])
         # A node that is replaced takes no further edits inside it.
         for old, new in with_defaults(source, loader.call, options, added).items():
@@ -220,7 +225,7 @@ REWRITE = Rewrite(
     level="exact",
     summary="Give a DataLoader workers, and pinned memory on CUDA.",
     subject="where a DataLoader is made or its workers are set",
-    triggers=(rb"DataLoader|(?i:workers)",),
+    triggers=(rb"DataLoader|TrainingArguments|(?i:workers)",),
     find=find,
     at_findings=True,
     everywhere=False,

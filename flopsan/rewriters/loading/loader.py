@@ -48,6 +48,10 @@ class Loader:
     def options(self) -> Options:
         return options_of(self.source, self.call)
 
+    def spelt(self, key: str) -> str:
+        """What this call names one of DataLoader's arguments."""
+        return key
+
     def own(self, key: str) -> cst.BaseExpression | None:
         """An argument that is written in the call itself."""
         return argument(self.call, _POSITIONS.index(key) if key in _POSITIONS else None, key)

@@ -125,7 +125,11 @@ def _in_workers(profile: Profile, loader: Setting | None) -> tuple[int, str] | N
 
 
 def _counts(profile: Profile, makers: list[Place]) -> list[Place]:
-    """Where another file may set the workers that a loader is given by name."""
+    """Where else the workers may be set: by name in another file, or for a Trainer in its arguments."""
+    if not any("DataLoader" in profile.text(each) for each in makers) and (
+        trainers := mentions(profile, r"TrainingArguments\(")
+    ):
+        return trainers[:2]
     if not any(re.search(r"workers *= *[^\d\s]|\*\*", profile.text(each)) for each in makers):
         return []
     files = {each.file for each in makers}

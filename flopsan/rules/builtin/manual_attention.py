@@ -48,6 +48,7 @@ PRODUCT_TRAFFIC = 0.8
 MOST_TRAFFIC = 0.5
 # Against that, a fused kernel computes the scores again for the backward pass: a seventh product.
 RECOMPUTED = 1 / 6
+TRAINER_CALL = re.compile(r"\.(train|fit|evaluate|predict)\(")
 
 
 def find(profile: Profile) -> Iterator[Claim]:
@@ -76,9 +77,12 @@ def find(profile: Profile) -> Iterator[Claim]:
             )
         settings = [] if spelt_here else _eager_settings(profile, events.module[softmax])
         slices, shares = _saving(profile, ops, softmaxes, spelt_here and profile.live)
+        at = spanning(profile, ends, place)
+        if len(settings) == 1 and TRAINER_CALL.search(profile.text(at)) and profile.text(settings[0]):
+            at = settings[0]  # a trainer's one call stands for the whole job
         yield Claim(
             slices,
-            spanning(profile, ends, place),
+            at,
             f"Attention stores its {flat_shapes(events.shapes[softmax])[0]} scores and passes over them op "
             f"by op, {how_often(profile, count)}. {advice}",
             [*ends, *settings, *profile.callers(events.stack[softmax])],

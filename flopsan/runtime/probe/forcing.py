@@ -14,6 +14,7 @@ import torch
 
 from . import virtual
 from .hooks import Call
+from .machine import rank_facts
 from .private import local_part
 from .sketch import sketch
 from .task import Process, Task
@@ -115,6 +116,7 @@ class Forcing(Task):
         scale = getattr(optimizer, "grad_scale", None)
         scale = 1.0 if scale is None else float(scale)
         last = self._step == self.plan["steps"] - 1
+        norms, rank = self.plan.get("norms", {}), rank_facts()["rank"]
         for name, parameter in parameters:
             if parameter.grad is None or f"gradient {name}" in self._sketches:
                 continue
@@ -123,7 +125,8 @@ class Forcing(Task):
             own = self._sketches.get(f"gradient {name}")
             if own is None or gradient.is_sparse or own["irregular"] or self.plan.get("whole"):
                 continue
-            norm = self.plan.get("norms", {}).get(f"{self._step} gradient {name}", own["norm"])
+            key = f"{self._step} gradient {name}"
+            norm = norms.get(f"{key} on {rank}", norms.get(key, own["norm"]))
             seed = zlib.crc32(f"{name} {self._step} {self.plan['seed'] if last else 0}".encode())
             generator = torch.Generator(device=gradient.device).manual_seed(seed)
             noise = torch.randn(

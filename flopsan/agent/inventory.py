@@ -1,0 +1,62 @@
+"""The runs of a project, with their sizes, and their pruning."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from flopsan.agent.ledger import held
+from flopsan.errors import FlopsanError
+from flopsan.runtime import store
+from flopsan.runtime.probe import disk
+
+AT_WORK_S = 24 * 3600  # a run with no result that is younger than this may still be under way
+
+
+@dataclass(frozen=True)
+class Listed:
+    run: str
+    command: str  # "analyze", "optimize", "verify", or "unfinished"
+    job: str | None
+    size_bytes: int
+
+
+def list_runs(folder: Path) -> list[Listed]:
+    """Of a store, the newest first."""
+    runs = (each for each in (folder / "runs").glob("[0-9]*") if each.is_dir() and not each.is_symlink())
+    return [_listed(each) for each in sorted(runs, key=store.age, reverse=True)]
+
+
+def _listed(run: Path) -> Listed:
+    kinds = {"optimization": "optimize", "ledger": "optimize", "verification": "verify", "run": "analyze"}
+    command = next((kind for name, kind in kinds.items() if (run / f"{name}.json").exists()), "unfinished")
+    document: dict[str, Any] = {}
+    with contextlib.suppress(FlopsanError):
+        document = store.read_document(run, "verification" if command == "verify" else "analysis")
+    size_bytes = 0
+    for here, _, names in os.walk(run):
+        for name in names:
+            with contextlib.suppress(OSError):
+                size_bytes += os.lstat(os.path.join(here, name)).st_size
+    return Listed(run.name, command, document.get("job"), size_bytes)
+
+
+def prune_runs(folder: Path, keep: int) -> list[Listed]:
+    """Removes all but the newest, and any that is at work. Returns those that are gone."""
+    if keep < 0:
+        raise FlopsanError("--keep cannot be negative.")
+    gone = []
+    for each in list_runs(folder)[keep:]:
+        run = folder / "runs" / each.run
+        if each.command == "unfinished" and time.time() - run.stat().st_mtime < AT_WORK_S:
+            continue
+        with held(run) as is_idle:
+            if is_idle:
+                (run / "run.json").unlink(missing_ok=True)  # so that half of it is never taken for a run
+                disk.remove_tree(str(run))
+                gone.append(each)
+    return gone

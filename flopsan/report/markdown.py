@@ -1,0 +1,115 @@
+"""Results as Markdown, for a pull request or a CI summary."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from flopsan import units
+from flopsan.agent.markup import code, fenced, text
+from flopsan.report.annotations import cost
+from flopsan.report.comparisons import SHOWN_ROWS, figures, headline, signed, tables
+from flopsan.report.plain import plain
+from flopsan.report.sentences import verdict
+from flopsan.rules.finding import Finding
+
+if TYPE_CHECKING:
+    from flopsan.agent.analysis import Analysis
+    from flopsan.agent.check import Check
+    from flopsan.agent.comparison import Comparison
+    from flopsan.agent.optimization import Optimization
+    from flopsan.agent.verify import Verification
+
+MOST_FINDINGS = 30  # a comment on GitHub holds 65,536 characters
+SOURCE_LINES = 6
+
+
+def _page(*parts: str) -> bytes:
+    return plain("\n\n".join(filter(None, parts)) + "\n").encode()
+
+
+def _at(file: str | None, line: int | None) -> str:
+    return f" at {code(f'{file}:{line}')}" * bool(file)
+
+
+def _findings(findings: Sequence[Finding], steps: int) -> Iterator[str]:
+    for number, each in enumerate(findings[:MOST_FINDINGS], 1):
+        amount = cost(each, steps) or each.evidence
+        yield f"### {number}. {code(each.rule)}{_at(each.file, each.line)}: {amount}"
+        source = "\n".join(line[:200] for line in textwrap.dedent(each.source).split("\n")[:SOURCE_LINES])
+        yield from [fenced(source, "python")] * bool(source)
+        yield text(each.message) + f" The rewrite {code(each.rewrite or '')} fixes it." * bool(each.rewrite)
+    if len(findings) > MOST_FINDINGS:
+        yield f"There are {len(findings) - MOST_FINDINGS:,} more."
+
+
+def _notes(over_budget: Sequence[str], warnings: Sequence[str]) -> str:
+    lines = [
+        *(f"**Over budget:** {text(each)}" for each in over_budget),
+        *(f"Warning: {text(each)}" for each in warnings[:MOST_FINDINGS]),
+    ]
+    return "\n".join(f"- {each}" for each in lines)
+
+
+def analysis_markdown(analysis: Analysis) -> bytes:
+    findings = _findings(analysis.findings, analysis.summary.steps)
+    notes = _notes(analysis.over_budget, analysis.warnings)
+    return _page(f"## flopsan: {code(analysis.job)}", text(verdict(analysis)), *findings, notes)
+
+
+def check_markdown(check: Check) -> bytes:
+    counts = f"{units.counted(len(check.findings), 'finding')} in {units.counted(len(check.files), 'file')}"
+    return _page(f"## flopsan: {counts}", *_findings(check.findings, 0), _notes((), check.warnings))
+
+
+def optimization_markdown(result: Optimization) -> bytes:
+    if result.patch:
+        return result.patch.with_suffix(".md").read_bytes()
+    tried = (
+        f"- {code(each['rewrite'])}, {each['verdict']}: {text(each['reason'])}" for each in result.candidates
+    )
+    return _page(f"## flopsan: nothing to change in {code(result.analysis.job)}", "\n".join(tried))
+
+
+def verification_markdown(result: Verification) -> bytes:
+    outcome, speedup = result.verdict, result.verdict.speedup
+    gain = f": {speedup.ratio:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})" if speedup else ""
+    notes = "\n".join(f"- {text(each)}" for each in (outcome.parity.notes if outcome.parity else ()))
+    return _page(f"## flopsan: {outcome.name}{gain}", f"{code(result.job)}: {text(outcome.reason)}", notes)
+
+
+def comparison_markdown(comparison: Comparison) -> bytes:
+    def table(heading: str, rows: Sequence[Sequence[str]]) -> str:
+        lines = (f"| {' | '.join(row)} |" for row in rows)
+        return (
+            "\n".join([f"| {heading} | Before | After | Change |", "|---|--:|--:|--:|", *lines])
+            if rows
+            else ""
+        )
+
+    parts = [table("A step", figures(comparison))]
+    for title, changes in tables(comparison):
+        rows = [
+            (
+                code(each.name[:120]),
+                units.duration(each.before_ns),
+                units.duration(each.after_ns),
+                signed(each.change_ns),
+            )
+            for each in changes[:SHOWN_ROWS]
+        ]
+        parts.append(table(title, rows))
+    moved = (
+        f"- {each.status.capitalize()}: {code(each.rule)}{_at(each.file, each.line)}. {text(each.message)}"
+        for each in comparison.findings[:MOST_FINDINGS]
+        if each.status != "stayed"
+    )
+    title = f"## flopsan: {code(comparison.before.job)} against {code(comparison.after.job)}"
+    return _page(
+        title,
+        text(headline(comparison)),
+        *parts,
+        "\n".join(moved),
+        _notes(comparison.over_budget, comparison.warnings),
+    )

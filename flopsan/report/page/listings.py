@@ -1,0 +1,83 @@
+"""The page's module tree and its source, each with the time of one step of the mean rank."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from flopsan.agent.stored_run import StoredRun
+from flopsan.analyzer.query import ask
+
+MOST_MODULES = 1200
+MOST_FILES = 20
+SMALLEST_SHARE = 0.002  # for a file
+MOST_LINES = 4000  # of all files together
+WHOLE_FILE_LINES = 400  # of a longer file, only the lines around those that took time
+AROUND = 3
+LINE_LENGTH = 160
+WITHOUT_SOURCE = 12  # lines of a file whose text the run does not have
+
+
+@dataclass
+class Module:
+    name: str
+    time_ns: float = 0
+    children: dict[str, Module] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    time_ns: float
+    lines: list[tuple[int, str, float]]
+    has_text: bool
+
+
+def _per_step(run: StoredRun, keys: str, where: str) -> list[tuple[str, int, float]]:
+    summary = run.analysis.summary
+    sql = f"""SELECT {keys}, sum(cost_ns) / {max(1, summary.steps) * len(summary.ranks)}
+        FROM slices WHERE {where} GROUP BY ALL ORDER BY 3 DESC, 1, 2"""
+    return ask(run.folder, sql, 50_000).rows
+
+
+def modules(run: StoredRun) -> list[Module]:
+    """A module's time includes its children's. The cheapest of very many count only in their parents."""
+    top, count = Module(""), 0
+    for path, _, time_ns in _per_step(run, "module, 0 AS line", "module != ''"):
+        module = top
+        for name in path.split(".")[:24]:
+            if name not in module.children:
+                if (count := count + 1) > MOST_MODULES:
+                    break
+                module.children[name] = Module(name[:LINE_LENGTH])
+            module = module.children[name]
+            module.time_ns += time_ns
+    return sorted(top.children.values(), key=lambda each: -each.time_ns)
+
+
+def files(run: StoredRun) -> list[File]:
+    times = defaultdict[str, dict[int, float]](dict)
+    for name, line, time_ns in _per_step(run, "file, line", "file != ''"):
+        times[name][line] = time_ns
+    listed, left = [], MOST_LINES
+    functions = {
+        row[:2]: row[2] for row in ask(run.folder, "SELECT DISTINCT file, line, function FROM stacks").rows
+    }
+    totals = {name: sum(own.values()) for name, own in times.items()}
+    for name in sorted(totals, key=lambda each: -totals[each])[:MOST_FILES]:
+        if totals[name] < SMALLEST_SHARE * sum(totals.values()):
+            break
+        own, texts = times[name], run.sources.get(name, "").removesuffix("\n").split("\n")
+        if name not in run.sources:
+            numbers = sorted(list(own)[:WITHOUT_SOURCE])
+        elif len(texts) <= min(left, WHOLE_FILE_LINES):
+            numbers = list(range(1, len(texts) + 1))
+        else:
+            costliest = list(own)[: max(1, min(left, WHOLE_FILE_LINES) // (2 * AROUND + 1))]
+            near = {line + offset for line in costliest for offset in range(-AROUND, AROUND + 1)}
+            numbers = sorted(each for each in near if 0 < each <= len(texts))
+        shown = (texts[at - 1] if name in run.sources else functions.get((name, at), "") for at in numbers)
+        lines = [(at, text[:LINE_LENGTH], own.get(at, 0.0)) for at, text in zip(numbers, shown, strict=True)]
+        listed.append(File(name, sum(own.values()), lines, name in run.sources))
+        left -= len(lines)
+    return listed

@@ -1,0 +1,36 @@
+"""A run's result in a sentence or two, and the names of its phases."""
+
+from __future__ import annotations
+
+from flopsan import units
+from flopsan.agent.analysis import Analysis
+
+PHASE_NAMES = {
+    "loader": "data loading",
+    "gc": "Python's own gc",
+    "debug": "anomaly detection",
+    "profiler": "the profiler",
+}
+
+
+def verdict(analysis: Analysis) -> str:
+    summary = analysis.summary
+    subject, steps = "A step" if summary.steps else "The job", max(1, summary.steps)
+    found = [each for each in analysis.findings if each.evidence != "static"]
+    if summary.virtual_gpu:
+        counts = summary.virtual_gpu.counts
+        copied = units.size((counts.upload_bytes + counts.download_bytes) / steps)
+        state = (
+            f"{subject} would copy {copied} and make {units.counted(counts.syncs / steps, 'sync')} on a GPU"
+        )
+    else:
+        state = f"{subject} takes {units.duration(summary.wall_ns / steps)}"
+        if summary.gpu_busy_share is not None:
+            state += f", with the GPU busy for {units.percent(summary.gpu_busy_share)} of it"
+    if not found:
+        return f"{state}, and no rule finds time to give back."
+    first = found[0]
+    place = f" at {(first.file or '').rpartition('/')[2]}:{first.line}" * bool(first.file)
+    if not first.share:
+        return f"{state}, and the first thing to fix is {first.rule}{place}."
+    return f"{state}, and fixing {first.rule}{place} could give back up to {units.percent(first.share)}."
