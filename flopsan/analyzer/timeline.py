@@ -125,10 +125,10 @@ def _longest(
 
 
 def _busy(run: Path, where: str, rank: int, clock: Clock) -> dict[Key, list[int]]:
-    """In percent. An event counts in the bin where it begins, as a long one is drawn anyway."""
+    """In percent. An event counts only in the bin where it begins, as the long ones are drawn."""
     width, first = max(1, clock.length_ns // BINS), clock.windows[0][0]
     sql = f"""SELECT {LANE},
-        min(start_ns), sum(duration_ns) {where} AND duration_ns < {width} AND (op = id OR {ON_DEVICE})
+        min(start_ns), sum(duration_ns) {where} AND (op = id OR {ON_DEVICE})
         GROUP BY 1, 2, 3, (start_ns - {first}) // {width}"""
     rows, bins = ask(run, sql).rows, defaultdict[Key, list[int]](lambda: [0] * BINS)
     for (sort, device, number, _, busy_ns), at in zip(rows, clock([row[3] for row in rows]), strict=True):

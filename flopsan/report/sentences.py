@@ -28,7 +28,12 @@ def verdict(analysis: Analysis) -> str:
         if summary.gpu_busy_share is not None:
             state += f", with the GPU busy for {units.percent(summary.gpu_busy_share)} of it"
     if not found:
-        return f"{state}, and no rule finds time to give back."
+        if startup := next(
+            (each for each in summary.phases if each.name == "start-up" and each.share > 0.5), None
+        ):
+            return f"{state}, and {units.percent(startup.share)} of the time is start-up."
+        is_idle = summary.gpu_busy_share is not None and summary.gpu_busy_share < 0.5
+        return f"{state}, and no rule {'explains the rest' if is_idle else 'finds time to give back'}."
     first = found[0]
     place = f" at {(first.file or '').rpartition('/')[2]}:{first.line}" * bool(first.file)
     if not first.share:

@@ -199,7 +199,7 @@ def test_workers_do_not_last_if_a_later_pass_would_show_it(rewrite, loop, reason
 
 @pytest.mark.parametrize("given", ["", ", dataloader_num_workers=0"])
 def test_a_trainer_gets_its_workers_through_its_arguments(rewrite, given):
-    main = f"arguments = TrainingArguments('out'{given})\nTrainer(model, arguments, train_dataset=Data()).train()"
+    main = f"args = TrainingArguments('out'{given})\nTrainer(model, args, train_dataset=Data()).train()"
     imports = "from transformers import Trainer, TrainingArguments"
 
     def proposal(**parts):

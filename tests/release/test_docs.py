@@ -1,0 +1,84 @@
+"""The commands in the docs' code blocks, and the docs' links."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from flopsan.cli.main import main
+
+REPOSITORY = Path(__file__).parents[2]
+PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
+# These need what a test cannot have, so they are only parsed. Each has a test of its own with a stand-in.
+ONLY_PARSED = re.compile(r"srun|torchrun|accelerate|nsys|--agent|--on-signal|--scheduler|flopsan mcp")
+JOB = """
+import gc, torch
+model = torch.nn.Linear(8, 8).requires_grad_(False)
+gc.freeze()
+kept = [[] for _ in range(100_000)]
+for step in range(300):
+    model(torch.ones(2, 8))
+    gc.collect()
+"""
+
+
+def commands(page):
+    """The tutorial's have a test of their own, which also checks what they print."""
+    blocks = re.findall(r"(?ms)^```[^\n]*\n(.*?)^```", page.read_text()) if page.name != "tutorial.md" else []
+    lines = (
+        re.match(r"(?:\$ |\s+- run: )?(flopsan [a-z].*?)(?:  .*| #.*| >>? .*)?$", line)
+        for block in blocks
+        for line in block.splitlines()
+    )
+    return [found[1] for found in lines if found]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_command_parses_and_every_link_leads_somewhere(page):
+    for line in commands(page):
+        name, *words = shlex.split(line)[1:]
+        assert main.commands[name].make_context(name, words).params, line
+    for target, anchor in re.findall(
+        r"\]\((?!http)([^)#]*)#?([^)]*)\)", re.sub(r"(?ms)^```.*?^```", "", page.read_text())
+    ):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        headings = re.findall(r"(?m)^#+ (.*)", path.read_text()) if anchor else []
+        assert not anchor or anchor in [
+            re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+        ], (target, anchor)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [each for each in PAGES if commands(each)], ids=lambda page: page.name)
+def test_the_commands_of_a_page_run_in_their_order(project, traces, page):
+    for name in ("train.py", "serve.py", "pkg/train.py", "model.py"):
+        project.write(name, JOB)
+    project.write("run.sh", "python train.py\n")
+    project.write(
+        "fix.patch",
+        "--- a/train.py\n+++ b/train.py\n@@ -6,2 +6,1 @@\n     model(torch.ones(2, 8))\n-    gc.collect()\n",
+    )
+    project.write("team.toml", '[[rule]]\nname = "no-print"\ncall = "builtins.print"\nmessage = "No."\n')
+    shutil.copytree(traces / "kineto" / "two_ranks", project.folder / "traces")
+    for name in ("trace", "before", "after"):
+        shutil.copyfile(traces / "kineto" / "h100_bert_small.json.gz", project.folder / f"{name}.json.gz")
+    shutil.copyfile(traces / "nsys" / "2gpu_nccl.sqlite", project.folder / "report.sqlite")
+    for words in (
+        "init -q",
+        "add .",
+        "-c user.name=flopsan -c user.email= -c commit.gpgsign=false commit -qm all",
+    ):
+        subprocess.run(["git", *words.split()], cwd=project.folder, check=True)
+    for name in ("before.json.gz", "trace.json.gz"):
+        project.flopsan("analyze", name)
+    for line in commands(page):
+        if not ONLY_PARSED.search(line):
+            done = project.flopsan(
+                *(sys.executable if each == "python" else each for each in shlex.split(line)[1:])
+            )
+            assert done.returncode in (0, 1) and "Traceback" not in done.stderr, (line, done.stderr)

@@ -1,0 +1,33 @@
+import pytest
+
+from flopsan import api
+from flopsan.rules import Simulator
+
+HOSTILE = "</script><img src=x onerror=alert(1)>{0}%0A`|"
+
+
+def save_trace(path, loading_us=9000, kernels=20, steps=4):
+    job = Simulator()
+    for step in range(steps):
+        with job.step(step + 1), job.call("train.py(3): step"):
+            with (
+                job.range("enumerate(DataLoader)#_SingleProcessDataLoaderIter.__next__"),
+                job.call("data, [a].py(1): load"),
+            ):
+                job.host(loading_us)
+            with job.call("nn.Module: Net_0"), job.call(f"net.py(5): {HOSTILE}"):
+                for at in range(kernels):
+                    job.run("aten::relu", HOSTILE if at < 20 else f"{'kernel' * 40}{at}", 500, [1000, 1000])
+                job.memory((step + 1) * 10**9, 10**10)
+            job.sync()
+    job.save(path)
+
+
+@pytest.fixture(scope="module")
+def runs(module_project):
+    """slow.json waits for its loader, and quick.json does not. slow.json is the latest."""
+    module_project.hostile, module_project.save_trace = HOSTILE, save_trace
+    for name, loading_us in (("quick.json", 10), ("slow.json", 9000)):
+        save_trace(module_project.folder / name, loading_us)
+        api.analyze(name, cwd=module_project.folder)
+    return module_project
