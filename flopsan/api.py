@@ -11,9 +11,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flopsan.agent import arguments
+from flopsan.agent.arguments import AnyPath, Progress, silent
 from flopsan.errors import FlopsanError, JobError
 from flopsan.runtime import store
-from flopsan.runtime.job import Job, find_root, resolve_job, split_command
+from flopsan.runtime.job import find_root
 from flopsan.runtime.readers.formats import names_trace
 
 if TYPE_CHECKING:
@@ -24,14 +26,9 @@ if TYPE_CHECKING:
     from flopsan.agent.check import Check
     from flopsan.agent.comparison import Comparison
     from flopsan.agent.init import Ask, Initialization
-    from flopsan.agent.judging import Judge
     from flopsan.agent.optimization import Optimization
-    from flopsan.agent.packs import Catalogue
     from flopsan.agent.preview import Preview
-    from flopsan.agent.settings import Choice
-    from flopsan.agent.stored_run import StoredRun
     from flopsan.agent.verify import Verification
-    from flopsan.analyzer.query import Answer
 
 __all__ = [
     "FlopsanError",
@@ -53,31 +50,24 @@ __all__ = [
     "watch",
 ]
 
-_Path = str | os.PathLike[str]
-_Progress = Callable[[str], None]
-
-
-def _silent(message: str) -> None:
-    """Progress that shows nothing."""
-
 
 def analyze(
-    script: _Path | Sequence[_Path] | None = None,
+    script: AnyPath | Sequence[AnyPath] | None = None,
     args: Sequence[str] = (),
     *,
-    source: _Path | None = None,
+    source: AnyPath | None = None,
     steps: int | None = None,
     skip: int = 0,
     select: Sequence[str] = (),
     ignore: Sequence[str] = (),
-    packs: Sequence[_Path] = (),
+    packs: Sequence[AnyPath] = (),
     trust_packs: bool = False,
     fail_above: str | float | None = None,
     max_syncs: float | None = None,
     max_bytes: str | int | None = None,
     scheduler: str | None = None,
-    cwd: _Path = ".",
-    progress: _Progress = _silent,
+    cwd: AnyPath = ".",
+    progress: Progress = silent,
     **options: Any,
 ) -> Analysis:
     """Rank the costs of recorded traces, or of a job, which is run for a few steps.
@@ -109,7 +99,7 @@ def analyze(
             )
         label, folder = " ".join(os.fspath(each) for each in named), Path(cwd).resolve()
         checkout = None if source is None else (folder / source).resolve()
-        judge = _judge(checkout or find_root(folder), select, ignore, packs, trust_packs, cwd)
+        judge = arguments.judge_of(checkout or find_root(folder), select, ignore, packs, trust_packs, cwd)
         return judged(
             analyze_traces(
                 [Path(cwd) / each for each in named], label, checkout, folder, judge, progress, scheduler
@@ -125,28 +115,28 @@ def analyze(
         )
     from flopsan.agent.job_analysis import analyze_job
 
-    job = _job(named[0] if named else None, args, steps, skip, cwd=cwd, **options)
+    job = arguments.job_of(named[0] if named else None, args, steps, skip, cwd=cwd, **options)
     # Running the job is trusting the project.
-    judge = _judge(job.root, select, ignore, packs, True, cwd)
-    analysis, _ = analyze_job(job, steps, skip, judge, progress, _reachable(scheduler))
+    judge = arguments.judge_of(job.root, select, ignore, packs, True, cwd)
+    analysis, _ = analyze_job(job, steps, skip, judge, progress, arguments.reachable(scheduler))
     return judged(analysis)
 
 
 def watch(
-    script: _Path | None = None,
+    script: AnyPath | None = None,
     args: Sequence[str] = (),
     *,
     report: Callable[[Analysis], object],
     steps: int | None = None,
-    python: _Path | None = None,
+    python: AnyPath | None = None,
     include: Sequence[str] = (),
     select: Sequence[str] = (),
     ignore: Sequence[str] = (),
-    packs: Sequence[_Path] = (),
+    packs: Sequence[AnyPath] = (),
     scheduler: str | None = None,
     output: int | None = None,
-    cwd: _Path = ".",
-    progress: _Progress = _silent,
+    cwd: AnyPath = ".",
+    progress: Progress = silent,
 ) -> int:
     """Run a job for real, and `report` a few of its steps at each SIGUSR1. Returns the job's exit status.
 
@@ -154,40 +144,40 @@ def watch(
     """
     from flopsan.agent.watching import watch_job
 
-    job = _job(script, args, steps, 0, cwd=cwd, python=python, include=include, consent=False)
-    judge = _judge(job.root, select, ignore, packs, True, cwd)
-    return watch_job(job, steps, judge, report, output, _reachable(scheduler), progress)
+    job = arguments.job_of(script, args, steps, 0, cwd=cwd, python=python, include=include, consent=False)
+    judge = arguments.judge_of(job.root, select, ignore, packs, True, cwd)
+    return watch_job(job, steps, judge, report, output, arguments.reachable(scheduler), progress)
 
 
 def check(
-    paths: Sequence[_Path] = (".",),
+    paths: Sequence[AnyPath] = (".",),
     *,
     select: Sequence[str] = (),
     ignore: Sequence[str] = (),
-    packs: Sequence[_Path] = (),
+    packs: Sequence[AnyPath] = (),
     trust_packs: bool = False,
     extend_select: Sequence[str] = (),
     confidence: str | None = None,
     exclude: Sequence[str] = (),
     force_exclude: bool = False,
     respect_gitignore: bool | None = None,
-    baseline: _Path | None = None,
+    baseline: AnyPath | None = None,
     write_baseline: bool = False,
     torch_version: str | None = None,
     cache: bool = True,
-    cwd: _Path = ".",
-    progress: _Progress = _silent,
+    cwd: AnyPath = ".",
+    progress: Progress = silent,
 ) -> Check:
     """What the source of these files and folders suggests. Runs none of it."""
     from flopsan.agent import settings
     from flopsan.agent.check import against_baseline, check_files
     from flopsan.agent.project_files import ProjectFiles, root_of
 
-    places = _places(paths, cwd)
+    places = arguments.places_of(paths, cwd)
     choice = settings.Choice(root := root_of(places, Path(cwd)), select, extend_select, ignore, confidence)
     finder = ProjectFiles(choice, settings.listed(exclude), respect_gitignore, Path(cwd))
     files = finder.under(places, force_exclude)
-    catalogue = _catalogue(choice, packs, trust_packs, cwd)
+    catalogue = arguments.catalogue_of(choice, packs, trust_packs, cwd)
     torch = settings.torch_version(torch_version or choice.at(root).settings.torch_version, root)
     cache_root = find_root(Path(cwd).resolve()) if cache else None
     result = check_files(list(files), finder, choice, catalogue, torch, cache_root, progress)
@@ -197,7 +187,7 @@ def check(
 
 
 def optimize(
-    script: _Path | None = None,
+    script: AnyPath | None = None,
     args: Sequence[str] = (),
     *,
     steps: int | None = None,
@@ -213,9 +203,9 @@ def optimize(
     agent_time: str | None = None,
     select: Sequence[str] = (),
     ignore: Sequence[str] = (),
-    packs: Sequence[_Path] = (),
+    packs: Sequence[AnyPath] = (),
     trust_packs: bool = False,
-    progress: _Progress = _silent,
+    progress: Progress = silent,
     **options: Any,
 ) -> Optimization:
     """Analyze a job, rewrite it, and keep what passes the gate. The options are those of `analyze`."""
@@ -224,19 +214,19 @@ def optimize(
     from flopsan.agent.optimize import Request, optimize_job
 
     delegate = agent_options(agent, agent_tries, agent_time)
-    job = _job(script, args, steps, skip, **options)
-    contract = contract_of((choice := _choice(job.root, ())).at(choice.root).settings)
+    job = arguments.job_of(script, args, steps, skip, **options)
+    contract = contract_of((choice := arguments.choice_at(job.root, ())).at(choice.root).settings)
     contract = replace(
         contract,
-        level=_level(level, contract.level),
+        level=arguments.level_of(level, contract.level),
         variants=(*contract.variants, *variants),
         time_budget_s=duration_s("--time-budget", time_budget) if time_budget else contract.time_budget_s,
     )
-    judge = _judge(job.root, select, ignore, packs, True, options.get("cwd", "."))
+    judge = arguments.judge_of(job.root, select, ignore, packs, True, options.get("cwd", "."))
     return optimize_job(Request(job, contract, judge, steps, skip, progress, delegate), apply, branch, resume)
 
 
-def log(run: _Path | None = None, *, keep: int | None = None, cwd: _Path = ".") -> dict[str, Any]:
+def log(run: AnyPath | None = None, *, keep: int | None = None, cwd: AnyPath = ".") -> dict[str, Any]:
     """Every candidate of a run of `optimize`, by default the latest, and the project's runs.
 
     With `keep`, all but that many of the newest are removed first.
@@ -253,20 +243,20 @@ def log(run: _Path | None = None, *, keep: int | None = None, cwd: _Path = ".") 
     return {**found, "runs": list(map(asdict, runs)), "pruned": list(map(asdict, pruned))}
 
 
-def report(run: _Path | None = None, *, cwd: _Path = ".") -> str:
+def report(run: AnyPath | None = None, *, cwd: AnyPath = ".") -> str:
     """A run, by default the latest, as one HTML page."""
     from flopsan.report.page import page
 
-    return page(_stored(run, cwd)).decode()
+    return page(arguments.stored_run_of(run, cwd)).decode()
 
 
 def diff(
-    before: _Path | None = None,
-    after: _Path | None = None,
+    before: AnyPath | None = None,
+    after: AnyPath | None = None,
     *,
     fail_above: str | float | None = None,
-    cwd: _Path = ".",
-    progress: _Progress = _silent,
+    cwd: AnyPath = ".",
+    progress: Progress = silent,
 ) -> Comparison:
     """What changed between two runs or traces. By default, between the latest run and the one before it."""
     from flopsan.agent.comparison import compare
@@ -275,37 +265,41 @@ def diff(
     threshold = threshold_of(fail_above)
     after = store.find_run(None, Path(cwd)) if after is None else after  # before a trace becomes the latest
     if before is None:
-        latest = _run(after, cwd, progress)
+        latest = arguments.run_of(after, cwd, progress)
         earlier = [
             each for each in store.finished_runs(latest.parents[1]) if store.age(each) < store.age(latest)
         ]
         if not earlier:
             raise FlopsanError(f"There is no run before {latest.name}. Name two runs or traces.")
         before = earlier[-1]
-    return compare(_stored(before, cwd, progress), _stored(after, cwd, progress), threshold)
+    return compare(
+        arguments.stored_run_of(before, cwd, progress),
+        arguments.stored_run_of(after, cwd, progress),
+        threshold,
+    )
 
 
 def brief(
     finding: str | int = 1,
-    run: _Path | None = None,
+    run: AnyPath | None = None,
     *,
-    packs: Sequence[_Path] = (),
+    packs: Sequence[AnyPath] = (),
     trust_packs: bool = False,
-    cwd: _Path = ".",
+    cwd: AnyPath = ".",
 ) -> Brief:
     """What an agent needs to fix one finding of a run, named by its number, its id or FILE:LINE."""
     from flopsan.agent.briefing import brief_in
     from flopsan.agent.contract import contract_of
 
-    stored = _stored(run, cwd)
+    stored = arguments.stored_run_of(run, cwd)
     graph(stored.folder, cwd=cwd)  # a trace's is built on demand
-    choice = _choice(stored.root, ())
+    choice = arguments.choice_at(stored.root, ())
     contract = contract_of(choice.at(choice.root).settings)
-    return brief_in(stored, str(finding), contract, _catalogue(choice, packs, trust_packs, cwd))
+    return brief_in(stored, str(finding), contract, arguments.catalogue_of(choice, packs, trust_packs, cwd))
 
 
 def init(
-    script: _Path | None = None,
+    script: AnyPath | None = None,
     args: Sequence[str] = (),
     *,
     settings: dict[str, Any] | None = None,
@@ -314,61 +308,55 @@ def init(
     ask: Ask | None = None,
     steps: int | None = None,
     skip: int = 0,
-    cwd: _Path = ".",
-    progress: _Progress = _silent,
+    cwd: AnyPath = ".",
+    progress: Progress = silent,
     **options: Any,
 ) -> Initialization:
     """Write the contract. `settings` has keys of flopsan.toml; the rest is inferred, or asked with `ask`."""
     from flopsan.agent.init import init_contract, named_job
 
     script, args = named_job(script, args, Path(cwd), ask)
-    job = _job(script, args, steps, skip, cwd=cwd, consent=run, **options)
+    job = arguments.job_of(script, args, steps, skip, cwd=cwd, consent=run, **options)
     return init_contract(job, settings or {}, job_time, run, ask, steps, skip, progress)
 
 
 def verify(
-    script: _Path | None = None,
+    script: AnyPath | None = None,
     args: Sequence[str] = (),
     *,
-    patch: _Path | None = None,
+    patch: AnyPath | None = None,
     base: str | None = None,
     steps: int | None = None,
     skip: int = 0,
     level: str | None = None,
     variants: Sequence[str] = (),
-    cwd: _Path = ".",
-    progress: _Progress = _silent,
+    cwd: AnyPath = ".",
+    progress: Progress = silent,
     **options: Any,
 ) -> Verification:
     """Gate the working tree, or a patch, against HEAD or `base`. The options are those of `analyze`."""
     from flopsan.agent.verify import find_edit, verify_edit
 
-    job = _job(script, args, steps, skip, cwd=cwd, **options)
+    job = arguments.job_of(script, args, steps, skip, cwd=cwd, **options)
     edit = find_edit(job.root, base, None if patch is None else Path(cwd) / patch)
     variants = [*edit.contract.variants, *variants]
-    return verify_edit(job, edit, variants, _level(level, edit.contract.level), steps, skip, progress)
-
-
-def _level(given: str | None, otherwise: str) -> str:
-    from flopsan.rewriters.engine import LEVELS
-
-    if given not in (None, *LEVELS):
-        raise FlopsanError(f"There is no level {given}. The levels are {', '.join(LEVELS)}.")
-    return given or otherwise
+    return verify_edit(
+        job, edit, variants, arguments.level_of(level, edit.contract.level), steps, skip, progress
+    )
 
 
 def fix(
-    paths: Sequence[_Path] = (".",),
+    paths: Sequence[AnyPath] = (".",),
     *,
     select: Sequence[str] = (),
     ignore: Sequence[str] = (),
-    packs: Sequence[_Path] = (),
+    packs: Sequence[AnyPath] = (),
     trust_packs: bool = False,
     finding: str | int | None = None,
     level: str | None = None,
     opt_in: str | None = None,
     apply: bool = False,
-    cwd: _Path = ".",
+    cwd: AnyPath = ".",
 ) -> Preview:
     """The rewrites for these files and folders. Runs nothing; writes only with `apply`.
 
@@ -381,10 +369,14 @@ def fix(
     from flopsan.agent.settings import Choice
     from flopsan.rewriters.patch import finish_applying
 
-    places = _places(paths, cwd)
-    catalogue = _catalogue(Choice(root := root_of(places, Path(cwd))), packs, trust_packs, cwd)
+    places = arguments.places_of(paths, cwd)
+    catalogue = arguments.catalogue_of(Choice(root := root_of(places, Path(cwd))), packs, trust_packs, cwd)
     wanted = Wanted(
-        select, ignore, None if finding is None else str(finding), level and _level(level, ""), opt_in
+        select,
+        ignore,
+        None if finding is None else str(finding),
+        level and arguments.level_of(level, ""),
+        opt_in,
     )
     if apply:
         finish_applying(root)
@@ -392,9 +384,9 @@ def fix(
     return apply_preview(result) if apply else result
 
 
-def graph(run: _Path | None = None, *, cwd: _Path = ".") -> dict[str, Any]:
+def graph(run: AnyPath | None = None, *, cwd: AnyPath = ".") -> dict[str, Any]:
     """The structure graph of a run, by default the latest, in networkx's node-link form."""
-    folder = _run(run, cwd)
+    folder = arguments.run_of(run, cwd)
     if not (folder / "graph.json").exists() and store.read_document(folder, "run").get("traces"):
         from flopsan.agent.trace_analysis import trace_graph
 
@@ -402,146 +394,24 @@ def graph(run: _Path | None = None, *, cwd: _Path = ".") -> dict[str, Any]:
     return store.read_document(folder, "graph")
 
 
-def view(name: str, run: _Path | None = None, *, cwd: _Path = ".") -> pd.DataFrame:
+def view(name: str, run: AnyPath | None = None, *, cwd: AnyPath = ".") -> pd.DataFrame:
     """One of the views that `flopsan view` lists."""
     from flopsan.analyzer.views import find_view
 
     return query(find_view(name).sql, run, cwd=cwd)
 
 
-def query(sql: str, run: _Path | None = None, *, cwd: _Path = ".") -> pd.DataFrame:
+def query(sql: str, run: AnyPath | None = None, *, cwd: AnyPath = ".") -> pd.DataFrame:
     """The answer to one read-only DuckDB query over a run's tables."""
     from flopsan.analyzer.query import frame
 
-    return frame(_run(run, cwd), sql)
+    return frame(arguments.run_of(run, cwd), sql)
 
 
-def table(name: str, run: _Path | None = None, *, cwd: _Path = ".") -> pd.DataFrame:
+def table(name: str, run: AnyPath | None = None, *, cwd: AnyPath = ".") -> pd.DataFrame:
     """One of a run's tables, whole."""
     from flopsan.analyzer.query import TABLE_NAMES
 
     if name not in TABLE_NAMES:
         raise FlopsanError(f"There is no table {name}. The tables are {', '.join(TABLE_NAMES)}.")
     return query(f"FROM {name}", run, cwd=cwd)
-
-
-def _answer(
-    run: _Path | None,
-    limit: int | None,
-    progress: _Progress,
-    sql: str = "",
-    name: str | None = None,
-    rank: int | None = None,
-) -> Answer:
-    """The first rows of a query, or of the view that is named."""
-    from flopsan.analyzer.query import ask
-    from flopsan.analyzer.views import find_view
-
-    if_empty = None
-    if name is not None:
-        sql, if_empty = find_view(name).sql, find_view(name).if_empty
-    if rank is not None:
-        sql, if_empty = f"FROM ({sql}) WHERE rank = {rank:d}", f"The view has nothing for rank {rank}."
-    answer = ask(_run(run, ".", progress), sql, limit)
-    return answer if answer.rows else replace(answer, note=answer.note or if_empty)
-
-
-def _reachable(scheduler: str | None) -> str | None:
-    if scheduler:
-        from flopsan.agent.cluster import check_cluster
-
-        check_cluster(scheduler)
-    return scheduler
-
-
-def _places(paths: _Path | Sequence[_Path], cwd: _Path) -> list[Path]:
-    return [Path(cwd) / each for each in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]
-
-
-def _choice(cwd: Path, select: Sequence[str]) -> Choice:
-    from flopsan.agent.settings import Choice
-
-    return Choice(find_root(cwd.resolve()), select)
-
-
-def _catalogue(choice: Choice, packs: Sequence[_Path], trust_packs: bool, cwd: _Path = ".") -> Catalogue:
-    from flopsan.agent.packs import load_catalogue
-
-    catalogue = load_catalogue(choice.at(choice.root), _places(packs, cwd), trust_packs)
-    choice.check_names(catalogue.origins, catalogue.warnings)
-    return catalogue
-
-
-def _judge(
-    root: Path,
-    select: Sequence[str],
-    ignore: Sequence[str],
-    packs: Sequence[_Path],
-    trust_packs: bool,
-    cwd: _Path,
-) -> Judge:
-    from flopsan.agent.judging import Judge
-    from flopsan.agent.settings import Choice
-
-    choice = Choice(root, select, ignore=ignore)
-    return Judge(choice, _catalogue(choice, packs, trust_packs, cwd))
-
-
-def _run(run: _Path | None, cwd: _Path, progress: _Progress = _silent) -> Path:
-    """A run by its name or folder, or a trace's, which is analyzed if it has not been."""
-    if (
-        run is not None
-        and (path := Path(cwd) / run).exists()
-        and not (path / "run.json").exists()
-        and names_trace(path)
-    ):
-        return analyze(run, cwd=cwd, progress=progress).folder
-    return store.find_run(None if run is None else os.fspath(run), Path(cwd))
-
-
-def _stored(run: _Path | None, cwd: _Path, progress: _Progress = _silent) -> StoredRun:
-    from flopsan.agent.stored_run import StoredRun
-
-    return StoredRun(_run(run, cwd, progress))
-
-
-def _job(
-    script: _Path | None,
-    args: Sequence[str],
-    steps: int | None,
-    skip: int,
-    *,
-    cwd: _Path = ".",
-    python: _Path | None = None,
-    step_at: str | None = None,
-    timeout: float | None = None,
-    allow_write: Sequence[_Path] = (),
-    unguarded: bool | Callable[[str], bool] = False,
-    profiler: str | None = None,
-    virtual_gpu: bool = False,
-    include: Sequence[str] = (),
-    consent: bool = True,
-) -> Job:
-    from flopsan.runtime.consent import require_consent
-
-    if (steps is not None and steps < 1) or skip < 0 or (timeout is not None and not timeout > 0):
-        raise FlopsanError("--steps and --timeout must be positive, and --skip cannot be negative.")
-    if script is None and not args:  # the contract's command runs from the project's top
-        choice = _choice(Path(cwd), ())
-        if command := choice.at(choice.root).settings.command:
-            args, cwd = split_command(command), choice.root
-    job = resolve_job(
-        script,
-        args,
-        cwd=Path(cwd),
-        python=python,
-        allow_write=allow_write,
-        timeout_s=timeout,
-        step_at=step_at,
-        profiler=profiler or "torch",
-        virtual_gpu=virtual_gpu,
-        include=[include] if isinstance(include, str) else include,
-    )
-    if consent:
-        require_consent(job.root, unguarded)
-    return job

@@ -88,14 +88,14 @@ def rules(words: tuple[str, ...], output_format: str, output: Path | None, **pac
       flopsan rules new team_rules    start a pack; also team.py or team.toml
       flopsan rules test team_rules   run its valid and invalid examples
     """
-    from flopsan import api
+    from flopsan.agent.arguments import catalogue_of, choice_at
     from flopsan.report import source_report
 
     if words[:1] == ("new",):
         return _new(words[1:])
     if words[:1] == ("test",):
         return _test(words[1:], output_format, output, packs)
-    catalogue = api._catalogue(api._choice(Path(), ()), **packs)
+    catalogue = catalogue_of(choice_at(Path(), ()), **packs)
     _warn(catalogue.warnings)
     by_name = {rule.name: rule for rule in catalogue.rules}
     for name in words:
@@ -133,15 +133,15 @@ def _new(words: tuple[str, ...]) -> None:
 
 def _test(words: tuple[str, ...], output_format: str, output: Path | None, packs: dict[str, Any]) -> None:
     """With no names: the packs that are named, or else those that are loaded, or else the built-in rules."""
-    from flopsan import api
+    from flopsan.agent.arguments import catalogue_of, choice_at
     from flopsan.agent.rule_tests import run_examples
     from flopsan.report.plain import plain
     from flopsan.runtime.schema import SCHEMA_VERSION
 
     names = [word for word in words if not (os.path.exists(word) or word.endswith((".py", ".toml")))]
     paths = [*packs["packs"], *(word for word in words if word not in names)]
-    choice = api._choice(Path(), names)
-    catalogue = api._catalogue(choice, paths, packs["trust_packs"])
+    choice = choice_at(Path(), names)
+    catalogue = catalogue_of(choice, paths, packs["trust_packs"])
     _warn(catalogue.warnings)
     named = {os.path.relpath(os.path.realpath(path)) for path in paths}
     chosen = [

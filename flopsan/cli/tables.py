@@ -62,13 +62,13 @@ def query(sql: str, run: str | None, limit: int | None, output_format: str, outp
 
 
 def _show(run: str | None, limit: int | None, output_format: str, output: Path | None, **asked: Any) -> None:
-    from flopsan import api
+    from flopsan.agent.arguments import answer_of
     from flopsan.report.answers import answer_csv, answer_json, answer_text
     from flopsan.report.progress import progress_display
 
     most = TEXT_ROWS if limit is None and output_format == "text" else limit or None
     with progress_display() as progress:
-        answer = api._answer(run, most, progress, **asked)
+        answer = answer_of(run, most, progress, **asked)
     if output_format == "text":
         emit(answer_text(answer, for_people="name" in asked), output)
     else:

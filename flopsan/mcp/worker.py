@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from flopsan import api
+from flopsan.agent.arguments import answer_of
 from flopsan.agent.brief import cut
 from flopsan.errors import FlopsanError
 from flopsan.report.bounded import bounded
@@ -75,7 +76,7 @@ def answer(tool: str, arguments: dict[str, Any], trust_packs: bool, progress: Ca
         from flopsan.report.answers import answer_json
 
         arguments["limit"] += offset
-        tool, document = "rows", answer_json(api._answer(progress=progress, **arguments))
+        tool, document = "rows", answer_json(answer_of(progress=progress, **arguments))
     else:
         result = getattr(api, tool)(**arguments)
         document = result if isinstance(result, dict) else result.to_json()

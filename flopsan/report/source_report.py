@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.console import Group, RenderableType
 
+from flopsan import units
 from flopsan.agent.check import Check
 from flopsan.report.lines import finding_body, from_here, line, warning_lines
 from flopsan.rules.examples import Example
@@ -24,10 +25,6 @@ PAGE_HEAD = """# Rules
 reported from 2% of the time, unless its rule says otherwise. Where two rules claim the same time, the one
 higher in this table has it. The examples take `torch`, `nn` and `F` as imported.
 """
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def check_report(check: Check) -> RenderableType:
@@ -47,10 +44,10 @@ def _check_lines(check: Check) -> Iterator[RenderableType]:
         yield from finding_body(finding, check.root)
         yield line()
     yield from warning_lines(check.warnings)
-    files = _counted(len(check.files), "file")
+    files = units.counted(len(check.files), "file")
     if check.written_baseline:
         yield line(
-            f"{_counted(check.in_baseline, 'finding')} in {files} went into "
+            f"{units.counted(check.in_baseline, 'finding')} in {files} went into "
             f"{from_here(check.written_baseline)}."
         )
         return
@@ -58,7 +55,7 @@ def _check_lines(check: Check) -> Iterator[RenderableType]:
         f"{count} {rule}" for rule, count in Counter(each.rule for each in check.findings).most_common()
     )
     if check.findings:
-        yield line((f"{_counted(len(check.findings), 'finding')} in {files}", "bold"), f": {counts}.")
+        yield line((f"{units.counted(len(check.findings), 'finding')} in {files}", "bold"), f": {counts}.")
     else:
         yield line((f"No findings in {files}.", "bold green"))
     hidden = [

@@ -9,6 +9,7 @@ from rich.console import Console
 from flopsan import api
 from flopsan.agent.allowance import allowance_of
 from flopsan.agent.analysis import read_analysis
+from flopsan.agent.arguments import judge_of
 from flopsan.agent.job_analysis import analyze_job
 from flopsan.errors import FlopsanError
 from flopsan.report.terminal import analysis_report
@@ -62,7 +63,7 @@ def analysis(module_project):
     module_project.copy_example("pipeline")
     module_project.write("job.py", JOB)
     job = virtual_job(module_project, "job.py")
-    return analyze_job(job, STEPS, 0, api._judge(job.root, (), (), (), True, job.root), lambda _: None)[0]
+    return analyze_job(job, STEPS, 0, judge_of(job.root, (), (), (), True, job.root), lambda _: None)[0]
 
 
 @pytest.fixture
