@@ -189,7 +189,7 @@ def _graph(run: Path, subject: Subject) -> Iterator[str]:
             if node.get(key)
         ]
         facts = [" -> ".join(shapes), node.get("dtype") or "", node.get("type") or ""]
-        facts += [f"{node['count'] / steps:.3g}x"] if node["count"] else []
+        facts += [units.counted(node["count"] / steps, "call")] if node["count"] else []
         facts += [units.duration(node["time_ns"] / steps)] if node["time_ns"] else []
         yield cut(f"{role} {cut(node['name'], 60)}: {', '.join(filter(None, map(str, facts)))}", LINE_BYTES)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -63,6 +64,8 @@ class StoredRun:
         )
 
     def is_stale(self, file: str) -> bool:
+        if file in self._digests:
+            return hashlib.sha256(self.read(file)).hexdigest() != self._digests[file]
         try:
             return file in self.sources and decode(self.read(file)) != self.sources[file]
         except Unreadable:

@@ -58,4 +58,4 @@ def _alike_as_one(nodes: list[Node]) -> list[Node]:
         key = repr([node.get(each) for each in ("kind", "name", "phase", "input_shapes")])
         own = merged.setdefault(key, {**node, "time_ns": 0, "count": 0})
         own.update({each: own[each] + (node[each] or 0) for each in ("time_ns", "count")})
-    return sorted(merged.values(), key=lambda each: -each["time_ns"])
+    return sorted(merged.values(), key=lambda each: (each.get("phase") == "backward", -each["time_ns"]))

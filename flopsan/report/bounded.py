@@ -23,6 +23,7 @@ class Shape:
     left_out: Sequence[str] = ()  # keys, at any depth
     most_items: Mapping[str, int] = field(default_factory=dict)
     more: str = ""
+    most_bytes: int = MOST_BYTES
 
 
 _OF_A_CANDIDATE = ("patch_sha256", "before", "after", "predicted_share", "findings", "notes", "goal")
@@ -36,7 +37,7 @@ SHAPES = {
     ),
     "check": Shape("findings", (*_OF_A_FINDING, "evidence"), {"related": 2}),
     "fix": Shape("changes", more="One `finding`, rule or path gives a shorter diff."),
-    "graph": Shape("nodes", ("flops_a_call", "origin"), {"edges": 40}),
+    "graph": Shape("nodes", ("flops_a_call", "flops", "origin"), most_bytes=MOST_BYTES // 3),
     "log": Shape("candidates", (*_OF_A_CANDIDATE, "hardware", "versions"), {"sites": 3, "runs": 5}),
     "optimize": Shape(
         "candidates",
@@ -57,12 +58,12 @@ def bounded(command: str, document: Mapping[str, Any], rest: str, offset: int = 
         document = {**document, "not_a_problem": sorted(cleared, key=lambda each: -each["share"])}
     items = list(document[shape.main]) if shape.main else []
     head = {key: value for key, value in document.items() if key != shape.main}
-    # Half of the room is the main list's, however long the rest is.
+    # A third of the room is the main list's, however long the rest is.
     for squeeze in (1, 2, 4, 8):
         answer = _Cutter(shape, squeeze, notes).cut(head)
-        if _size(answer) <= MOST_BYTES * (0.65 if items else 0.95):
+        if _size(answer) <= shape.most_bytes * (0.65 if items else 0.95):
             break
-    page, left = list[Any](), MOST_BYTES - _size(answer) - TEXT_BYTES
+    page, left = list[Any](), shape.most_bytes - _size(answer) - TEXT_BYTES
     for item in items[offset:]:
         for squeeze in (1, 4, 16):
             own = _Cutter(shape, squeeze, notes).cut(item, is_row=command == "rows")

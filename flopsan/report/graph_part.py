@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from flopsan.errors import FlopsanError, nearest
 
 STRUCTURE = ("job", "phase", "function", "loop", "module", "layer")
+WRAPPING = 0.99  # a function that holds this much of the time says nothing of where it goes
 
 
 def graph_part(graph: Mapping[str, Any], node: str | None = None, kind: str | None = None) -> dict[str, Any]:
@@ -29,10 +31,13 @@ def graph_part(graph: Mapping[str, Any], node: str | None = None, kind: str | No
         ]
     elif kind is None:
         blocks = tuple(f"{each['target']}." for each in graph["edges"] if each["kind"] == "repeats")
+        whole_ns = WRAPPING * (nodes["job"]["time_ns"] or math.inf)
         chosen = [
             each
             for key, each in nodes.items()
-            if each["kind"] in STRUCTURE and not f"{key}.".startswith(blocks)
+            if each["kind"] in STRUCTURE
+            and not f"{key}.".startswith(blocks)
+            and not (each["kind"] == "function" and (each["time_ns"] or 0) > whole_ns)
         ]
     else:
         chosen = list(nodes.values())
