@@ -1,9 +1,9 @@
 """Does every rewrite survive real code, write files that compile, and leave its own output alone?
 
-Usage: python benchmarks/rewrites.py [PACKAGE]...
+Usage: python benchmarks/rewrites.py [--all] [PACKAGE]...
 
 Each rewrite is asked for every site of the installed packages, whether or not a finding is there.
-Nothing is written.
+Nothing is written. A file takes seconds, so without --all it takes an even sample of them.
 """
 
 import importlib.util
@@ -18,6 +18,7 @@ from flopsan.errors import FlopsanError
 from flopsan.rewriters.catalogue import REWRITES
 from flopsan.rewriters.engine import opted_in, propose
 
+SAMPLE = 250
 MOST_BYTES = 100_000  # libcst takes many seconds over a larger file
 
 
@@ -32,6 +33,13 @@ def compiles(data):
 
 
 def examine(path):
+    try:
+        return examined(path)
+    except Exception as error:
+        return Counter(files=1), [f"{path}: {error!r}"]
+
+
+def examined(path):
     source, everything = path.read_bytes(), dict.fromkeys(REWRITES.values())
     try:
         proposal = propose(path.name, source, everything)
@@ -58,19 +66,18 @@ def examine(path):
     return counts + Counter(files=1, written=bool(proposal.changes)), [f"{path}: {each}" for each in faults]
 
 
-def main(packages):
+def main(packages, everything):
     folders = [Path(importlib.util.find_spec(each).origin).parent for each in packages]
     paths = [
         path
         for folder in folders
         for path in sorted(folder.rglob("*.py"))
-        if path.stat().st_size < MOST_BYTES
+        if path.stat().st_size < MOST_BYTES and b"torch" in path.read_bytes()
     ]
+    paths = paths if everything else paths[:: max(1, len(paths) // SAMPLE)]
     total, faulty = Counter(), 0
     with Pool() as pool:
-        for counts, faults in pool.imap_unordered(
-            examine, [each for each in paths if b"torch" in each.read_bytes()]
-        ):
+        for counts, faults in pool.imap_unordered(examine, paths):
             total += counts
             faulty += len(faults)
             for each in faults:
@@ -81,4 +88,5 @@ def main(packages):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["transformers", "torch.nn", "torch.optim", "torch.utils"])
+    named = [each for each in sys.argv[1:] if each != "--all"]
+    main(named or ["transformers", "torch.nn", "torch.optim", "torch.utils"], "--all" in sys.argv)

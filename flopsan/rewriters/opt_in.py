@@ -58,7 +58,8 @@ def behind_variable(old: Source, new: cst.Module, variable: str) -> cst.Module:
 
 def _with_switch(module: cst.Module, variable: str) -> cst.Module:
     code = f"# Set {variable}=1 in the environment for the faster code.\n{variable} = {_reading(variable)}"
-    if not any(module.code_for_node(each) == "import os" for line in module.body for each in line.children):
+    simple = (each for line in module.body if isinstance(line, cst.SimpleStatementLine) for each in line.body)
+    if not any(module.code_for_node(each) == "import os" for each in simple):
         module = add_import(module, "import os")
     source = Source(cst.parse_module(add_definition(module, code).bytes))
     (definition,), first = source.writes[variable], source.reads[variable][0]

@@ -119,6 +119,8 @@ class Source:
 
     def code(self, node: cst.CSTNode, swaps: Mapping[cst.CSTNode, str] | None = None) -> str:
         """The node as written, less its outer parentheses, with the nodes in `swaps` written anew."""
+        if isinstance(node, cst.Annotation):  # which cannot be printed without its owner
+            node = node.annotation
         if swaps:
             swapped = node.visit(_Swap(self.module, swaps))
             assert isinstance(swapped, cst.CSTNode)

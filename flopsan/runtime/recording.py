@@ -135,12 +135,14 @@ class RankRecord:
             assembler.add_listing(timing)
         for each in self.profiles:
             assembler.add_profile(each)
+        # From before the profiler, which can take more than the job.
+        host_bytes = timing.last("timed").get("host_bytes") or end["machine"]["host_bytes"]
         return assembler.recording(
             signal=self.signal,
             signal_stack=assembler.stack_numbers(timing)[timing.last("signal").get("stack", NONE)],
             startup_ns=self.startup_ns,
             files=tuple(end["files"]),
-            machine=end["machine"],
+            machine={**end["machine"], "host_bytes": host_bytes},
             ranks=self.ranks,
             counted=counted(timing),
         )

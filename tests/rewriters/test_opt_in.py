@@ -101,3 +101,8 @@ def test_it_declines_where_the_variable_cannot_work(line, reason):
     proposal = merged(f"{line}\nx = 1\n", f"{line}\nx = 2\n")
     assert (proposal.after, proposal.changes) == (proposal.before, ())
     assert reason in proposal.declined[0].reason
+
+
+def test_a_function_with_annotations_can_opt_in():
+    before = "def f(x: int) -> int:\n    return slow(x)\n"
+    assert b"if FAST" in merged(before, before.replace("slow", "quick")).after

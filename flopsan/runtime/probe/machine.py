@@ -28,8 +28,12 @@ def rank_facts() -> dict[str, int]:
     return {"rank": rank, "world": world, "local_ranks": _number(1, "LOCAL_WORLD_SIZE")}
 
 
-def machine() -> dict[str, Any]:
+def peak_host_bytes() -> int:
     usage = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return usage if sys.platform == "darwin" else usage * 1024
+
+
+def machine() -> dict[str, Any]:
     return {
         "python": sys.version.split()[0],
         "torch": str(torch.__version__),
@@ -37,7 +41,7 @@ def machine() -> dict[str, Any]:
         "gpu": torch.cuda.get_device_name() if on_gpu() else None,
         "threads": torch.get_num_threads(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        "host_bytes": usage if sys.platform == "darwin" else usage * 1024,
+        "host_bytes": peak_host_bytes(),
         "device_bytes": torch.cuda.max_memory_reserved() if on_gpu() else 0,
         "device_capacity_bytes": torch.cuda.mem_get_info()[1] if on_gpu() else 0,
     }

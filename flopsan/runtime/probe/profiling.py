@@ -13,6 +13,7 @@ import torch
 
 from . import fx, schedule
 from .hooks import Call, Scaled, is_batch
+from .machine import peak_host_bytes
 from .sampler import Sampler
 from .settings import Settings
 from .task import Process, Task
@@ -151,7 +152,12 @@ class Profiling(Task):
         self._timing = False
         wanted = self.plan.get("steps")
         self.journal.write(
-            "timed", first=self._first, durations=self._durations, drain_ns=drain_ns, most=wanted
+            "timed",
+            first=self._first,
+            durations=self._durations,
+            drain_ns=drain_ns,
+            most=wanted,
+            host_bytes=peak_host_bytes(),
         )
 
     def _open(self) -> None:
