@@ -3,39 +3,27 @@
 from __future__ import annotations
 
 import os
-import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from flopsan.errors import FlopsanError
+from flopsan.runtime import git
 
 Commit = tuple[str, Mapping[str, bytes]]  # a message, and whole files by their path in the project
 
 
 def _git(root: Path, *arguments: str, given: bytes = b"", **variables: str) -> str:
-    try:
-        done = subprocess.run(
-            ["git", *arguments],
-            cwd=root,
-            env={**os.environ, "GIT_LITERAL_PATHSPECS": "1", **variables},
-            input=given,
-            capture_output=True,
-            check=False,
-        )
-    except OSError:
-        raise FlopsanError("--branch needs git, which is not on PATH.") from None
+    done = git.run(
+        root, *arguments, given=given, environment={**os.environ, "GIT_LITERAL_PATHSPECS": "1", **variables}
+    )
     if done.returncode:
         raise FlopsanError(f"git {arguments[0]} failed: {done.stderr.decode(errors='replace').strip()}")
     return os.fsdecode(done.stdout).rstrip("\n")
 
 
 def _succeeds(root: Path, *arguments: str) -> bool:
-    try:
-        _git(root, *arguments)
-    except FlopsanError:
-        return False
-    return True
+    return not git.run(root, *arguments).returncode
 
 
 def check_branch(root: Path, name: str) -> None:

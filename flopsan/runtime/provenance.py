@@ -6,18 +6,18 @@ import contextlib
 import os
 import platform
 import re
-import subprocess
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 import flopsan
+from flopsan.runtime import git
 from flopsan.runtime.job import Job
 
 
 def provenance(job: Job, machine: Mapping[str, Any]) -> dict[str, Any]:
-    commit = _git(job.root, "rev-parse", "--verify", "HEAD")
+    commit = git.output_if_any(job.root, "rev-parse", "--verify", "HEAD")
     return {
         "created": _now(),
         "command": list(job.argv),
@@ -39,7 +39,7 @@ def provenance(job: Job, machine: Mapping[str, Any]) -> dict[str, Any]:
 
 def trace_provenance(files: Sequence[Path], source: Path | None, cwd: Path) -> dict[str, Any]:
     """Nothing of the machine that recorded the traces is kept."""
-    commit = _git(source, "rev-parse", "--verify", "HEAD") if source else b""
+    commit = git.output_if_any(source, "rev-parse", "--verify", "HEAD") if source else b""
     return {
         "created": _now(),
         "traces": [str(path.absolute()) for path in files],
@@ -60,15 +60,7 @@ _VERSIONS = ("python", "torch", "cuda")
 def dirty_diff(root: Path) -> bytes:
     """The tracked files' changes since the commit. Empty with no git, or no changes."""
     # The plumbing command, because `git diff` may rewrite the user's index.
-    return _git(root, "diff-index", "--patch", "--no-ext-diff", "--relative", "HEAD")
-
-
-def _git(root: Path, *arguments: str) -> bytes:
-    try:
-        done = subprocess.run(["git", *arguments], cwd=root, capture_output=True, timeout=60, check=False)
-    except (OSError, subprocess.TimeoutExpired):
-        return b""
-    return done.stdout if done.returncode == 0 else b""
+    return git.output_if_any(root, "diff-index", "--patch", "--no-ext-diff", "--relative", "HEAD")
 
 
 def _cpu_name() -> str:

@@ -7,13 +7,13 @@ import itertools
 import json
 import os
 import select
-import subprocess
 import tempfile
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from flopsan.errors import FlopsanError
+from flopsan.runtime import git
 from flopsan.runtime.launch import start_supervisor
 from flopsan.runtime.probe import disk
 
@@ -124,11 +124,9 @@ def run_in_copy(
 def _commit(copy: Path, environment: Mapping[str, str]) -> None:
     """Some agents run only in a repository, and all like `git diff`. Without git they do without."""
     plain = {**environment, "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(FlopsanError):
         for words in ("init -q", "add -A", "-c user.name=flopsan -c user.email= commit -qm original"):
-            subprocess.run(
-                ["git", *words.split()], cwd=copy, env=plain, input=b"", capture_output=True, check=False
-            )
+            git.run(copy, *words.split(), environment=plain)
 
 
 def _supervised(order: Mapping[str, object], timeout_s: float) -> int | None:

@@ -14,7 +14,7 @@ import libcst as cst
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.flow import readers
-from flopsan.rewriters.models.files import Files
+from flopsan.rewriters.models.files import ModelFiles
 from flopsan.rewriters.models.origins import called_models
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Statement, Unsafe, dotted, last_name, statements, walk
@@ -34,7 +34,7 @@ _WIDE = re.compile(r"argmax|argmin|float|loss|item|tolist|shape|size")
 
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
-    files = Files(source, lines)
+    files = ModelFiles(source, lines)
     calls = [call for model in called_models(files) for own, call in model.calls if own is source]
     forwards = sorted({source.statement(call) for call in calls}, key=source.line)
     while forwards:
@@ -67,7 +67,7 @@ def _is_loss(node: cst.CSTNode) -> bool:
     return bool(_LOSS.search(name))
 
 
-def _edit(files: Files, block: list[Statement], calls: list[cst.Call]) -> Edit:
+def _edit(files: ModelFiles, block: list[Statement], calls: list[cst.Call]) -> Edit:
     source = files.source
     for pattern, why in _OBSTACLES.items():
         if found := files.mention(pattern):

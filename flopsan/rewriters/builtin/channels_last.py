@@ -15,7 +15,7 @@ import libcst as cst
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.flow import is_mutated, readers, value_of
-from flopsan.rewriters.models.files import Files
+from flopsan.rewriters.models.files import ModelFiles
 from flopsan.rewriters.models.kinds import defines, unchained
 from flopsan.rewriters.models.origins import Model, called_models, edits_for_models
 from flopsan.rewriters.options import with_argument
@@ -35,7 +35,7 @@ _DTYPE = re.compile(r"torch\.\w+|.*dtype")
 
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
-    files, line = Files(source, lines), min(lines or [1])
+    files, line = ModelFiles(source, lines), min(lines or [1])
     if not lines and not files.mention(r"Conv(Transpose)?2d|torchvision\.models|\btimm\b"):
         return
     models = called_models(files, whole=True)
@@ -57,7 +57,7 @@ def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
         yield from _inputs(files, model)
 
 
-def _check(files: Files, model: Model) -> None:
+def _check(files: ModelFiles, model: Model) -> None:
     for pattern, why in _OBSTACLES.items():
         if found := files.mention(pattern):
             raise Unsafe(f"The project uses `{found}`, {why}.")
@@ -69,7 +69,7 @@ def _check(files: Files, model: Model) -> None:
         raise Unsafe("No variable holds the model before it is wrapped.")
 
 
-def _converted(files: Files, model: Model) -> Edit:
+def _converted(files: ModelFiles, model: Model) -> Edit:
     source, line = model.source, model.source.line(model.made)
     layout, imports = source.spell("torch.channels_last", model.made)
     reason, wrapper = f"The convolutions of `{model.name}` are faster channels-last.", model.wrapper()
@@ -89,7 +89,7 @@ def _is_move(call: cst.Call) -> bool:
     return last_name(call.func) == "to" and bool(call.args) and not any(each.star for each in call.args)
 
 
-def _inputs(files: Files, model: Model) -> Iterator[Edit]:
+def _inputs(files: ModelFiles, model: Model) -> Iterator[Edit]:
     """`images.to(device)`, if only the model reads it, and the job can choose no other kind of model."""
     source, made = files.source, [unchained(each) for each in model.values]
     kinds = {each.kind for each in source.seen.modules}
@@ -112,7 +112,7 @@ def _inputs(files: Files, model: Model) -> Iterator[Edit]:
             yield Edit(line, line, why, nodes={move: new}, imports=imports, other_lines=files.lines)
 
 
-def _views(files: Files) -> list[tuple[Source, cst.Attribute]]:
+def _views(files: ModelFiles) -> list[tuple[Source, cst.Attribute]]:
     """Each `.view` that may meet an activation."""
     found = []
     for source in files.matching(r"\.view(_as)?\("):

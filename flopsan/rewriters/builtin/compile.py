@@ -15,7 +15,7 @@ import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.models.files import Files
+from flopsan.rewriters.models.files import ModelFiles
 from flopsan.rewriters.models.kinds import defines
 from flopsan.rewriters.models.origins import Model, edits_for_models
 from flopsan.rewriters.seen import Seen
@@ -38,10 +38,10 @@ _BLOCKS = ("Sequential", "Transformer")  # how the names begin of those that hol
 
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
-    return edits_for_models(Files(source, lines), _compiled)
+    return edits_for_models(ModelFiles(source, lines), _compiled)
 
 
-def _compiled(files: Files, model: Model) -> Edit:
+def _compiled(files: ModelFiles, model: Model) -> Edit:
     source, classes = model.source, model.classes(files)
     if (source.seen.torch or (2, 2)) < (2, 2):
         raise Unsafe("`Module.compile` needs torch 2.2 or later.")

@@ -13,7 +13,7 @@ import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.models.files import Files, covers
+from flopsan.rewriters.models.files import ModelFiles, covers
 from flopsan.rewriters.options import entries, options_of, with_argument, with_options
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Unsafe, dotted, last_name, walk
@@ -24,7 +24,7 @@ _KEYWORDS = {"fullgraph", "dynamic", "backend", "mode", "options", "disable", No
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     if any(each.evidence == "static" for each in source.seen.findings):
         return  # the source's own findings are about counters, which this does not mend
-    files = Files(source, lines)
+    files = ModelFiles(source, lines)
     called = {word for each in source.seen.findings for word in re.findall(r"(\w+)\(", each.source)}
     sites = [(own, node) for own in files.matching(r"\bcompile\b") for node in _sites(own)]
     named = [(own, node) for own, node in sites if called & _names(own, node)]

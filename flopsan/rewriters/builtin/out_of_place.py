@@ -15,7 +15,7 @@ import libcst as cst
 from flopsan.rewriters.activations import check_call, check_layer
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.models.files import Files
+from flopsan.rewriters.models.files import ModelFiles
 from flopsan.rewriters.models.origins import Model, edits_for_models
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name, walk
@@ -30,7 +30,7 @@ _REASON = "In place, autograd clones the activation's input."
 
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
-    files = Files(source, lines)
+    files = ModelFiles(source, lines)
     measured = any(each.evidence != "static" for each in source.seen.findings)
     for site in (*_calls(source, measured), *_settings(source)):
         if measured and isinstance(site, Edit):
@@ -124,7 +124,7 @@ def _settings(source: Source) -> Iterator[Edit]:
             yield Edit(line, end_line, _REASON, nodes={value: cst.Name("False")})
 
 
-def _set_on_layers(files: Files, model: Model) -> Edit:
+def _set_on_layers(files: ModelFiles, model: Model) -> Edit:
     source, line = model.source, model.source.line(model.made)
     kinds = sorted({each.kind for each in source.seen.modules}.intersection(_CLONING))
     if files.mention(r"\.inplace = False"):

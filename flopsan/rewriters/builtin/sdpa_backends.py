@@ -14,7 +14,7 @@ import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.models.files import Files, covers
+from flopsan.rewriters.models.files import ModelFiles, covers
 from flopsan.rewriters.models.switches import at_top
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Statement, Unsafe, last_name, walk
@@ -46,7 +46,7 @@ def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
             if choice := next(filter(None, around), None):
                 yield Edit(line, end_line, _REASON, nodes=_without_cudnn(source, choice))
             else:
-                yield _wrapped(Files(source, lines), statement, statement in library)
+                yield _wrapped(ModelFiles(source, lines), statement, statement in library)
         except Unsafe as reason:
             yield Refusal(line, end_line, str(reason), quiet=True)
 
@@ -80,7 +80,7 @@ def _listed(enumeration: str) -> str:
     return f"[{', '.join(f'{enumeration}.{each}' for each in _KEPT)}]"
 
 
-def _wrapped(files: Files, statement: Statement, in_library: bool) -> Edit:
+def _wrapped(files: ModelFiles, statement: Statement, in_library: bool) -> Edit:
     source = files.source
     line, end_line = source.line(statement), source.end_line(statement)
     if files.mention(r"enable_cudnn_sdp\(False"):

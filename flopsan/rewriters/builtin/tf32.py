@@ -13,7 +13,7 @@ import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.models.files import Files
+from flopsan.rewriters.models.files import ModelFiles
 from flopsan.rewriters.models.switches import at_top
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Unsafe, argument
@@ -25,7 +25,7 @@ _REASON = "Float32 products use no tensor cores."
 
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
-    files, line = Files(source, lines), min(lines or [1])
+    files, line = ModelFiles(source, lines), min(lines or [1])
     if source.seen.device == "cpu":
         yield Refusal(line, line, "The job ran on the CPU, and TF32 is a format of GPUs.")
         return
@@ -56,7 +56,7 @@ def _values(source: Source) -> Iterator[cst.BaseExpression]:
             yield value
 
 
-def _script(files: Files) -> str:
+def _script(files: ModelFiles) -> str:
     """The file of the outermost caller, which a finding names last."""
     for finding in files.source.seen.findings[:1]:
         return finding.related[-1].file if finding.related else finding.file or ""

@@ -13,7 +13,7 @@ from flopsan.rewriters.source import Source
 _NOT_CODE = re.compile(r'""".*?"""|#[^\n]*', re.S)
 
 
-class Files:
+class ModelFiles:
     def __init__(self, source: Source, lines: Collection[int]) -> None:
         """`source` is the file that is being rewritten, and `lines` are those asked for in it."""
         self.source, self.lines = source, lines

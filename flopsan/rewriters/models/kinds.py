@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import libcst as cst
 
-from flopsan.rewriters.models.files import Files
+from flopsan.rewriters.models.files import ModelFiles
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import last_name, statements
 
@@ -36,7 +36,7 @@ def wraps(call: cst.Call) -> bool:
 
 
 def constructors(
-    files: Files, source: Source, node: cst.BaseExpression, depth: int = 0
+    files: ModelFiles, source: Source, node: cst.BaseExpression, depth: int = 0
 ) -> Iterator[tuple[Source, cst.Call]]:
     """The calls that may have made a value, through variables and the project's own factories."""
     node = unchained(node)
@@ -59,7 +59,9 @@ def constructors(
                 yield from constructors(files, own, result.value, depth + 1)
 
 
-def lineage(files: Files, source: Source, cls: cst.ClassDef, depth: int = 0) -> Iterator[cst.ClassDef | str]:
+def lineage(
+    files: ModelFiles, source: Source, cls: cst.ClassDef, depth: int = 0
+) -> Iterator[cst.ClassDef | str]:
     """A class and its bases. One from a library is its qualified name."""
     yield cls
     for base in cls.bases if depth < DEEPEST else ():
@@ -72,7 +74,7 @@ def lineage(files: Files, source: Source, cls: cst.ClassDef, depth: int = 0) -> 
             yield name
 
 
-def classes_of(files: Files, source: Source, call: cst.Call) -> list[cst.ClassDef | str]:
+def classes_of(files: ModelFiles, source: Source, call: cst.Call) -> list[cst.ClassDef | str]:
     """The lineage of what a call constructs."""
     name = source.qualified(call.func)
     found = [] if name.startswith("torch.") else list(files.definitions(last_name(call.func)))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
-from flopsan.rewriters.models.files import Files
+from flopsan.rewriters.models.files import ModelFiles
 from flopsan.rewriters.models.kinds import (
     DEEPEST,
     classes_of,
@@ -36,7 +36,7 @@ class Model:
     holders: tuple[tuple[Source, str], ...]  # each variable on the way to the call
     calls: tuple[tuple[Source, cst.Call], ...] = ()
 
-    def classes(self, files: Files) -> list[cst.ClassDef | str]:
+    def classes(self, files: ModelFiles) -> list[cst.ClassDef | str]:
         made = (each for value in self.values for each in constructors(files, self.source, value))
         return [cls for source, call in made for cls in classes_of(files, source, call)]
 
@@ -47,7 +47,7 @@ class Model:
 
 
 def edits_for_models(
-    files: Files, edit: Callable[[Files, Model], Edit], whole: bool = False
+    files: ModelFiles, edit: Callable[[ModelFiles, Model], Edit], whole: bool = False
 ) -> Iterator[Edit | Refusal]:
     """An edit or a refusal for each model that the asked lines call and that this file makes."""
     source, models = files.source, called_models(files, whole)
@@ -63,7 +63,7 @@ def edits_for_models(
         yield Refusal(line, line, "The source does not show where the model that runs here is made.")
 
 
-def called_models(files: Files, whole: bool = False) -> list[Model]:
+def called_models(files: ModelFiles, whole: bool = False) -> list[Model]:
     """With `whole`, a layer that a module's method calls stands for that module."""
     outer, inner = dict[tuple[Statement, str], Model](), dict[tuple[Statement, str], Model]()
     for source, call in files.asked_calls():
@@ -89,12 +89,12 @@ def _callee(source: Source, call: cst.Call) -> cst.BaseExpression | None:
     return None if source.qualified(call.func) or _LOSS.search(last_name(call.func)) else call.func
 
 
-def _in_module(files: Files, source: Source, node: cst.CSTNode) -> bool:
+def _in_module(files: ModelFiles, source: Source, node: cst.CSTNode) -> bool:
     cls = source.enclosing(node, cst.ClassDef)
     return cls is not None and is_module(list(lineage(files, source, cls)))
 
 
-def _is_model(files: Files, model: Model) -> bool:
+def _is_model(files: ModelFiles, model: Model) -> bool:
     kinds = {each.kind for each in files.source.seen.modules}
     return (
         is_module(model.classes(files))
@@ -108,7 +108,7 @@ def _is_model(files: Files, model: Model) -> bool:
     )
 
 
-def _origins(files: Files, source: Source, node: cst.BaseExpression, depth: int) -> Iterator[Model]:
+def _origins(files: ModelFiles, source: Source, node: cst.BaseExpression, depth: int) -> Iterator[Model]:
     node = unchained(node)
     if isinstance(node, cst.Call) and wraps(node):
         node = unchained(node.args[0].value)
@@ -143,7 +143,7 @@ def _targets(source: Source, name: str) -> list[cst.Attribute]:
 
 
 def _from_targets(
-    files: Files, source: Source, targets: Collection[cst.BaseExpression], use: cst.CSTNode, depth: int
+    files: ModelFiles, source: Source, targets: Collection[cst.BaseExpression], use: cst.CSTNode, depth: int
 ) -> Iterator[Model]:
     """Where a variable only passes on another's model, that one's origin; otherwise its own."""
     name = next((dotted(each) or "" for each in targets), "")
@@ -221,7 +221,9 @@ def _after_branches(source: Source, last: Statement, others: list[Statement], us
     return made
 
 
-def _passed(files: Files, source: Source, parameter: cst.Param) -> list[tuple[Source, cst.BaseExpression]]:
+def _passed(
+    files: ModelFiles, source: Source, parameter: cst.Param
+) -> list[tuple[Source, cst.BaseExpression]]:
     """What the project's calls pass for a parameter. If a run went through some of them, only those."""
     function = source.enclosing(parameter, cst.FunctionDef)
     if function is None:
@@ -243,7 +245,7 @@ def _passed(files: Files, source: Source, parameter: cst.Param) -> list[tuple[So
     return [(own, value) for own, _, value in ran or found]
 
 
-def _instances(files: Files, source: Source, node: cst.CSTNode, depth: int) -> Iterator[Model]:
+def _instances(files: ModelFiles, source: Source, node: cst.CSTNode, depth: int) -> Iterator[Model]:
     """The variables that hold an instance of the class around a node."""
     cls = source.enclosing(node, cst.ClassDef)
     for own in filter(None, map(files.get, files.asked)):

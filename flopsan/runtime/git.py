@@ -1,0 +1,42 @@
+"""Runs git, with no input but what it is given, and none of the locks that it can do without."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+
+from flopsan.errors import FlopsanError
+
+Done = subprocess.CompletedProcess[bytes]
+
+
+def run(
+    folder: Path,
+    *arguments: str,
+    given: bytes = b"",
+    environment: Mapping[str, str] = os.environ,
+    timeout_s: float | None = None,
+) -> Done:
+    try:
+        return subprocess.run(
+            ["git", *arguments],
+            cwd=folder,
+            env={**environment, "GIT_OPTIONAL_LOCKS": "0"},
+            input=given,
+            capture_output=True,
+            timeout=timeout_s,
+            check=False,
+        )
+    except OSError:
+        raise FlopsanError("This needs git, which is not on PATH.") from None
+
+
+def output_if_any(folder: Path, *arguments: str) -> bytes:
+    """For what is only good to know: empty with no git, no repository, or no answer within a minute."""
+    try:
+        done = run(folder, *arguments, timeout_s=60)
+    except (FlopsanError, subprocess.TimeoutExpired):
+        return b""
+    return b"" if done.returncode else done.stdout
