@@ -113,14 +113,13 @@ def _longest(
     if count <= 2 * most:
         return [row[1:] for row in ask(run, f"SELECT {columns} {where}").rows]
     _, start, duration = sorted(steps, key=lambda each: each[2])[len(steps) // 2]
-    parts = ("", f"AND start_ns BETWEEN {start} AND {start + duration}")
-    rows = (
-        row
-        for each in parts
-        for row in ask(
-            run, f"SELECT {columns} {where} {each} ORDER BY duration_ns DESC, id LIMIT {most}"
-        ).rows
-    )
+    rows = []
+    for part in (where, f"{where} AND start_ns BETWEEN {start} AND {start + duration}"):
+        # Sorting whole rows would hold every event's names in memory.
+        longest = f"SELECT duration_ns {part} ORDER BY duration_ns DESC LIMIT {most}"
+        least_ns = ask(run, f"SELECT min(duration_ns) FROM ({longest})").rows[0][0] or 0
+        sql = f"SELECT {columns} {part} AND duration_ns >= {least_ns}"
+        rows += ask(run, f"{sql} ORDER BY duration_ns DESC, id LIMIT {most}").rows
     return list({row[0]: row[1:] for row in rows}.values())
 
 
