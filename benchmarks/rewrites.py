@@ -9,6 +9,7 @@ Nothing is written. A file takes seconds, so without --all it takes an even samp
 import importlib.util
 import re
 import sys
+import time
 import warnings
 from collections import Counter
 from multiprocessing import Pool
@@ -18,8 +19,9 @@ from flopsan.errors import FlopsanError
 from flopsan.rewriters.catalogue import REWRITES
 from flopsan.rewriters.engine import opted_in, propose
 
-SAMPLE = 250
-MOST_BYTES = 100_000  # libcst takes many seconds over a larger file
+SAMPLE = 120
+LONGEST_S = 60  # of processor time for one file
+MOST_BYTES = 60_000  # libcst takes many seconds over a larger file
 
 
 def compiles(data):
@@ -33,10 +35,13 @@ def compiles(data):
 
 
 def examine(path):
+    began_s = time.process_time()
     try:
-        return examined(path)
+        counts, faults = examined(path)
     except Exception as error:
-        return Counter(files=1), [f"{path}: {error!r}"]
+        counts, faults = Counter(files=1), [f"{path}: {error!r}"]
+    taken_s = time.process_time() - began_s
+    return counts, faults + [f"{path}: it took {taken_s:.0f} s"] * (taken_s > LONGEST_S)
 
 
 def examined(path):

@@ -181,6 +181,13 @@ def test_asking_again_at_every_line_changes_nothing(rewrite, name):
     assert propose("job.py", after, {REWRITES["cache-constant"]: range(1, 80)}).after == after
 
 
+def test_a_size_that_is_reached_along_many_paths_is_worked_out_once(rewrite):
+    sizes = "".join(f"    size_{n + 1} = size_{n} + size_{n}\n" for n in range(40))
+    code = f"import torch\ndef run(x):\n    size_0 = x.size(0)\n{sizes}"
+    code += "    return x + torch.arange(size_40).sin()\n"
+    assert b"lru_cache" in rewrite("cache-constant", code, [44]).after
+
+
 def test_the_code_moves_with_its_comments(rewrite):
     before = """
         import torch

@@ -18,6 +18,7 @@ class ModelFiles:
         """`source` is the file that is being rewritten, and `lines` are those asked for in it."""
         self.source, self.lines = source, lines
         self._parsed: dict[str, Source | None] = {source.file: source}
+        self._matches: dict[str, list[str]] = {}
 
     @cached_property
     def _texts(self) -> dict[str, str]:
@@ -40,9 +41,9 @@ class ModelFiles:
         return self._parsed[file]
 
     def matching(self, pattern: str) -> Iterator[Source]:
-        for file, text in self._texts.items():
-            if re.search(pattern, text) and (source := self.get(file)):
-                yield source
+        if pattern not in self._matches:
+            self._matches[pattern] = [file for file, text in self._texts.items() if re.search(pattern, text)]
+        return filter(None, map(self.get, self._matches[pattern]))
 
     def definitions(self, name: str) -> Iterator[tuple[Source, cst.FunctionDef | cst.ClassDef]]:
         for source in self.matching(rf"\b(def|class) {name}\b") if name else ():

@@ -66,11 +66,14 @@ def edits_for_models(
 def called_models(files: ModelFiles, whole: bool = False) -> list[Model]:
     """With `whole`, a layer that a module's method calls stands for that module."""
     outer, inner = dict[tuple[Statement, str], Model](), dict[tuple[Statement, str], Model]()
+    instances: dict[cst.ClassDef | None, list[Model]] = {}
     for source, call in files.asked_calls():
         if (callee := _callee(source, call)) is None:
             continue
         is_part = (dotted(callee) or "").startswith("self.") and _in_module(files, source, call)
-        owners = list(_instances(files, source, call, 0)) if is_part and whole else []
+        if is_part and whole and (cls := source.enclosing(call, cst.ClassDef)) not in instances:
+            instances[cls] = list(_instances(files, source, call, 0))
+        owners = instances[cls] if is_part and whole else []
         for model in owners or _origins(files, source, callee, 0):
             if _is_model(files, model):
                 found, key = inner if is_part and not owners else outer, (model.made, model.name)

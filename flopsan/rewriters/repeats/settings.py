@@ -71,16 +71,25 @@ def attribute_values(
 class Settings:
     def __init__(self, calls: Calls) -> None:
         self.calls = calls
-        self._asked: set[cst.CSTNode] = set()
+        self._believed: dict[cst.CSTNode, None] = {}  # in order, with those that are still being asked
+        self._refuted: set[cst.CSTNode] = set()
 
     def holds(self, source: Source, node: cst.CSTNode | None) -> bool:
-        if node is None or node in self._asked:
-            return node is not None
-        self._asked.add(node)
+        """A value that depends on itself is believed meanwhile. What rests on a wrong belief is dropped."""
+        if node is None or node in self._refuted:
+            return False
+        if node in self._believed:
+            return True
+        earlier, is_so = len(self._believed), False
+        self._believed[node] = None
         try:
-            return self._holds(source, node)
+            is_so = self._holds(source, node)
         finally:
-            self._asked.remove(node)
+            while not is_so and len(self._believed) > earlier:
+                self._believed.popitem()
+        if not is_so:
+            self._refuted.add(node)
+        return is_so
 
     def _holds(self, source: Source, node: cst.CSTNode) -> bool:
         if isinstance(node, _LITERALS) or is_metadata(source, node):
