@@ -29,8 +29,8 @@ MOST_ROUNDS = 3
 SLOW_START_NS = 10_000_000_000
 # Once the gain is surely below this, more rounds could not make it worth a patch.
 WORTH_A_PATCH = 1.03
-# Where a job waits for a core this much of the time, one pair of processes can differ by that much unedited.
-BUSY_SHARE, BUSY_BIAS = 0.1, 1.2
+# Now and then one pair of processes differs by this much unedited, in every turn alike.
+LUCKY_PAIR = 1.2
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,8 @@ def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str, settling: Se
             while all(alive) and not _round_is_over(steady, waits[-1], count, bench.spiky):
                 bench.progress(f"{doing}: round {len(rounds) + 1}, turn {len(turns) + 1}")
                 order = players if len(turns) % 2 else players[::-1]
-                taken = {player: player.take_turn(size) for player in order}
+                # A process keeps to its core, and for seconds on end one core can be a tenth slower.
+                taken = {player: player.take_turn(size, order[0].core) for player in order}
                 alive = [each is not None for each in taken.values()]
                 if all(alive):
                     turns.append((taken[players[0]] or 1, taken[players[1]] or 1))
@@ -144,8 +145,7 @@ def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str, settling: Se
             return None
         rounds.append(steady)
         speedup = despite_waits(rounds, waits)
-        is_busy = sum(map(sum, waits[0])) > BUSY_SHARE * sum(map(sum, rounds[0]))
-        may_be_luck = is_busy and len(rounds) == 1 and 1 < speedup.low < BUSY_BIAS
+        may_be_luck = len(rounds) == 1 and 1 < speedup.low < LUCKY_PAIR
         if (is_clear(speedup) and not may_be_luck) or len(rounds) == MOST_ROUNDS:
             return Timing(speedup, before, after)
 
@@ -210,6 +210,7 @@ class _Player:
     def __init__(self, launch: Launch, orders: int, reports: int) -> None:
         self._launch, self._orders, self._reports = launch, orders, reports
         self.waited_ns = 0  # for a core, in its last turn
+        self.core = -1  # where that ended
 
     @classmethod
     @contextlib.contextmanager
@@ -224,19 +225,19 @@ class _Player:
                 stack.callback(os.close, pipes[-1])
             yield cls(stack.enter_context(launch), *pipes)
 
-    def take_turn(self, steps: int | None) -> int | None:
+    def take_turn(self, steps: int | None, core: int = -1) -> int | None:
         """Run `steps`, or with None the warm-up. Returns their time, or None if the job ended first."""
         self._launch.resume()
         if steps is not None:
-            os.write(self._orders, b"%d\n" % steps)
+            os.write(self._orders, b"%d %d\n" % (steps, core))
         while not select.select([self._reports], [], [], 5 * POLL_S)[0]:
             if self._launch.is_over(0):
                 return None
         self._launch.pause()
-        elapsed_ns, self.waited_ns = map(int, os.read(self._reports, 64).split())
+        elapsed_ns, self.waited_ns, self.core = map(int, os.read(self._reports, 64).split())
         return elapsed_ns
 
     def finish(self) -> Usage:
         self._launch.resume()
-        os.write(self._orders, b"0\n")
+        os.write(self._orders, b"0 -1\n")
         return usage_of(self._launch, self._launch.wait())

@@ -14,7 +14,9 @@ from flopsan.cli.main import main
 REPOSITORY = Path(__file__).parents[2]
 PAGES = [REPOSITORY / "README.md", *sorted((REPOSITORY / "docs").glob("*.md"))]
 # These need what a test cannot have, so they are only parsed. Each has a test of its own with a stand-in.
-ONLY_PARSED = re.compile(r"srun|torchrun|accelerate|nsys|--agent|--on-signal|--scheduler|flopsan mcp")
+ONLY_PARSED = re.compile(
+    r"srun|torchrun|accelerate|nsys|--allow-write|--agent|--on-signal|--scheduler|flopsan mcp"
+)
 JOB = """
 import gc, torch
 model = torch.nn.Linear(8, 8).requires_grad_(False)
@@ -56,7 +58,7 @@ def test_every_command_parses_and_every_link_leads_somewhere(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [each for each in PAGES if commands(each)], ids=lambda page: page.name)
 def test_the_commands_of_a_page_run_in_their_order(project, traces, page):
-    for name in ("train.py", "serve.py", "pkg/train.py", "model.py"):
+    for name in ("train.py", "serve.py", "pkg/train.py", "model.py", "models/net.py"):
         project.write(name, JOB)
     project.write("run.sh", "python train.py\n")
     project.write(

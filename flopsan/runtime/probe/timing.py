@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 
@@ -23,6 +24,23 @@ def _waited_ns() -> int:
             return int(statistics.read().split()[1])
     except (OSError, ValueError, IndexError):
         return 0
+
+
+def _core() -> int:
+    """The one that this thread is on. -1 where the system cannot say."""
+    try:
+        with open("/proc/thread-self/stat", "rb") as status:
+            return int(status.read().rpartition(b")")[2].split()[36])
+    except (OSError, ValueError, IndexError):
+        return -1
+
+
+def move_to(core: int) -> None:
+    """Once, if the job may use that core. The thread is then as free to move as it was."""
+    with contextlib.suppress(OSError, AttributeError):
+        if core in (allowed := os.sched_getaffinity(0)):
+            os.sched_setaffinity(0, {core})
+            os.sched_setaffinity(0, allowed)
 
 
 class Stopwatch:
@@ -90,8 +108,10 @@ class Timing(Task):
         return any(self._done >= steps and spent_s >= seconds for steps, seconds in ENOUGH)
 
     def _await_turn(self, elapsed_ns: int, waited_ns: int) -> int:
-        """Report the turn that has ended, and wait to hear how many steps the next one has."""
+        """Report the turn that has ended, and wait to hear the next one's steps and where it starts."""
         with open(os.path.join(self.plan["records"], "turn.out"), "w") as out:
-            out.write(f"{elapsed_ns} {waited_ns}\n")
+            out.write(f"{elapsed_ns} {waited_ns} {_core()}\n")
         with open(os.path.join(self.plan["records"], "turn.in")) as orders:
-            return int(orders.readline())
+            steps, core = map(int, orders.readline().split())
+        move_to(core)
+        return steps
