@@ -1,4 +1,4 @@
-"""How much of a hand-written fix's speed does `flopsan optimize` find, how soon, and is the result right?
+"""How much of a reference fix's speed does `flopsan optimize` find, how soon, and is the result right?
 
 Usage: python benchmarks/optimize.py [JOB]...
 
@@ -69,7 +69,7 @@ def largest_error(folder, script, edits):
 
 
 def run(name, folder):
-    """Returns the share of the hand's speed, the minutes, and whether the result is right."""
+    """Returns the share of the fix's speed, the minutes, and whether the result is right."""
     shutil.copytree(JOBS / name, folder, ignore=shutil.ignore_patterns("fix.patch", "__pycache__"))
     script, fix = (
         next(each for each in ("train.py", "infer.py") if (folder / each).exists()),
@@ -84,7 +84,7 @@ def run(name, folder):
         bench = survey(resolve_job(script, [], cwd=folder), store.new_run(folder), {}, None, 0, no_progress)
         share = measure(bench, revisions.patched(folder, {}, fix), ours, "").speedup.ratio
     step_ms = result.analysis.summary.step_ns / 1e6
-    against = "already good" if share is None else f"{share:.0%} of the hand's speed"
+    against = "already good" if share is None else f"{share:.0%} of the fix's speed"
     print(
         f"{name}: {step_ms:.0f} ms, {document['speedup']:.2f}x, {against}, "
         f"{minutes:.1f} min, error {error:.0e}"
@@ -107,7 +107,7 @@ def main(names):
         )
     if any(shares):
         print(
-            f"Of the hand's speed, by geometric mean: {geometric_mean(filter(None, shares)):.0%} (target 90%)"
+            f"Of the fix's speed, by geometric mean: {geometric_mean(filter(None, shares)):.0%} (target 90%)"
         )
     print(f"The longest took {max(minutes):.1f} min (target 10)")
     print(f"Wrong results kept, or good jobs changed: {right.count(False)} (target 0)")

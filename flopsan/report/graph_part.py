@@ -48,6 +48,10 @@ def graph_part(graph: Mapping[str, Any], node: str | None = None, kind: str | No
         "kinds": dict(kinds),
         "node": nodes.get(node),
         "nodes": sorted(
-            (each for each in shown if kind in (None, each["kind"])), key=lambda each: -(each["time_ns"] or 0)
+            (each for each in shown if kind in (None, each["kind"])),
+            key=lambda each: (
+                each["kind"] != "job",
+                -(each["time_ns"] or 0),
+            ),  # start-up may outlast the steps
         ),
     }

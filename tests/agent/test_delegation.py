@@ -230,6 +230,7 @@ elif "Your last try was refused" in prompt and "step < 18" in prompt:
 """
 
 
+@pytest.mark.slow
 def test_the_real_gate_refuses_each_cheat_and_keeps_the_fix(project, tmp_path_factory):
     """The loop is a hundred times the rest of the step, so no machine changes a verdict."""
     project.write("train.py", REAL)

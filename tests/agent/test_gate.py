@@ -101,6 +101,7 @@ def test_an_edit_that_never_ran_is_unverified(check, monkeypatch):
     assert "train.py:29" in parity.unverified
 
 
+@pytest.mark.slow
 def test_a_job_in_bfloat16_with_a_scaler_gets_limits_that_fit(project):
     check = ParityCheck(bench_for(project, JOB, "narrow"))
     assert check_all([check], edit(*SOUND), "").ok
@@ -227,6 +228,7 @@ def test_an_edit_must_repay_its_start_up_and_keep_to_the_budget(project, monkeyp
     assert (result.name, result.timing.break_even_steps) == (verdict, 600)
 
 
+@pytest.mark.slow
 def test_code_after_a_long_loop_is_reached_and_its_result_compared(project):
     source = """
         import torch

@@ -50,7 +50,7 @@ def test_every_question_is_a_flag_and_with_no_terminal_none_is_asked(job, monkey
     monkeypatch.chdir(job.folder)
     flags = """--no-run --goal run --job-steps 9 --explain full --files a --files b --level exact
         --no-repeatable --tolerance state=1e-3 --host-memory 2GB --device-memory 1GB
-        --time-budget 5min --variant=-x --test true"""
+        --time-budget 5min --variant=-x --test true --diff-lines 50"""
     done = CliRunner().invoke(
         init_command, ["train.py", *flags.split(), "--format", "json", "--", "--lr", "1"]
     )

@@ -90,6 +90,7 @@ def test_the_init_skill(repository):
     assert 'variants = ["7"]' in shell(repository, "git show HEAD:flopsan.toml") and not skill.left
 
 
+@pytest.mark.slow
 def test_the_diagnose_skill(repository):
     shell(repository, f"python {REPOSITORY / 'examples/traces/synthetic.py'} traces")
     trace = next((repository.folder / "traces").glob("*.json"))
@@ -105,6 +106,7 @@ def test_the_diagnose_skill(repository):
     assert not skill.left
 
 
+@pytest.mark.slow
 def test_the_optimize_skill(repository):
     """A collection is hundreds of times the rest of the step, so no machine changes a verdict."""
     start = shell(repository, "git rev-parse HEAD").strip()
