@@ -48,7 +48,10 @@ class LastRun:
         for each in self.findings:
             if each.id == finding.id:
                 return each
-        raise FlopsanError(f"{finding.file} has changed since it was analyzed. Run `flopsan analyze` again.")
+        raise FlopsanError(
+            f"{finding.file} has changed since it was analyzed, or is not in the project. Run "
+            "`flopsan analyze` again, for a trace with --source."
+        )
 
 
 def seen_in(run: Path, analysis: Analysis) -> Seen:

@@ -80,7 +80,8 @@ def test_the_tools_answer_as_the_commands_do_and_the_jobs_output_stays_out(proje
         project.write("flopsan.toml", 'files = ["model.py"]')
         assert (await call("verify", script="train.py", patch="edit.patch"))["verdict"] == "out-of-scope"
         assert (await call("graph"))["nodes"][0]["kind"] == "job"
-        assert (await call("graph", node="job", kind="phase"))["nodes"][0]["edge"] == "contains"
+        phases = (await call("graph", node="job", kind="phase"))["nodes"]
+        assert {each["id"]: each["edge"] for each in phases}["phase:collector"] == "contains"
         assert (await call("view", name="lines", limit=1))["rows"][0]["line"] == 9
         page = await call("query", sql="FROM range(999) t(n)", offset=50)
         assert (page["rows"][0], len(page["rows"]), "offset=100" in page["more"]) == ({"n": 50}, 50, True)

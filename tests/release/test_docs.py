@@ -79,6 +79,8 @@ def test_the_commands_of_a_page_run_in_their_order(project, traces, page):
     for name in ("before.json.gz", "trace.json.gz"):
         project.flopsan("analyze", name)
     for line in commands(page):
+        if "--finding" in line:
+            project.flopsan("analyze", "train.py")
         if not ONLY_PARSED.search(line):
             done = project.flopsan(
                 *(sys.executable if each == "python" else each for each in shlex.split(line)[1:])
