@@ -62,7 +62,7 @@ def figures(comparison: Comparison) -> list[tuple[str, str, str, str]]:
     ]
 
 
-def tables(comparison: Comparison) -> Iterator[tuple[str, list[Change]]]:
+def tables(comparison: Comparison) -> Iterator[tuple[str, list[tuple[str, str, str, str]]]]:
     """Those with a change that is large enough to read."""
     least_ns = SMALLEST_SHARE * max(comparison.before.step_ns or 0, comparison.after.step_ns or 0)
     phases = [replace(each, name=PHASE_NAMES.get(each.name, each.name)) for each in comparison.phases]
@@ -74,7 +74,12 @@ def tables(comparison: Comparison) -> Iterator[tuple[str, list[Change]]]:
     }
     for title, changes in groups.items():
         if large := [each for each in changes if abs(each.change_ns) >= least_ns]:
-            yield title, large
+            yield title, [_cells(each) for each in large[:SHOWN_ROWS]]
+
+
+def _cells(change: Change) -> tuple[str, str, str, str]:
+    before, after = map(units.duration, (change.before_ns, change.after_ns))
+    return change.name[:120], before, after, signed(change.change_ns)
 
 
 def comparison_report(comparison: Comparison) -> RenderableType:
@@ -92,15 +97,9 @@ def _lines(comparison: Comparison) -> Iterator[RenderableType]:
     yield from (line(), line((headline(comparison), "bold")), line())
     yield line((f"{'before':>9} {'after':>9} {'change':>10}", "dim"))
     yield from (_row(*each) for each in figures(comparison))
-    for title, changes in tables(comparison):
+    for title, rows in tables(comparison):
         yield from (line(), line((title, "bold")))
-        for each in changes[:SHOWN_ROWS]:
-            yield _row(
-                each.name[:120],
-                units.duration(each.before_ns),
-                units.duration(each.after_ns),
-                signed(each.change_ns),
-            )
+        yield from (_row(*each) for each in rows)
     yield line()
     moved = [each for each in comparison.findings if each.status != "stayed"]
     for finding in moved:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from flopsan import units
 from flopsan.agent.markup import code, fenced, text
 from flopsan.report.annotations import cost
-from flopsan.report.comparisons import SHOWN_ROWS, figures, headline, signed, tables
+from flopsan.report.comparisons import figures, headline, tables
 from flopsan.report.plain import plain
 from flopsan.report.sentences import verdict
 from flopsan.rules.finding import Finding
@@ -89,17 +89,8 @@ def comparison_markdown(comparison: Comparison) -> bytes:
         )
 
     parts = [table("A step", figures(comparison))]
-    for title, changes in tables(comparison):
-        rows = [
-            (
-                code(each.name[:120]),
-                units.duration(each.before_ns),
-                units.duration(each.after_ns),
-                signed(each.change_ns),
-            )
-            for each in changes[:SHOWN_ROWS]
-        ]
-        parts.append(table(title, rows))
+    for title, rows in tables(comparison):
+        parts.append(table(title, [(code(name), *times) for name, *times in rows]))
     moved = (
         f"- {each.status.capitalize()}: {code(each.rule)}{_at(each.file, each.line)}. {text(each.message)}"
         for each in comparison.findings[:MOST_FINDINGS]

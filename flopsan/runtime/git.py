@@ -33,6 +33,11 @@ def run(
         raise FlopsanError("This needs git, which is not on PATH.") from None
 
 
+def without_its_variables() -> dict[str, str]:
+    """The environment for work outside the user's repository, to which a hook's variables would lead."""
+    return {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
+
+
 def output_if_any(folder: Path, *arguments: str) -> bytes:
     """For what is only good to know: empty with no git, no repository, or no answer within a minute."""
     try:

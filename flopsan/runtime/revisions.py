@@ -89,6 +89,6 @@ def _applied(root: Path, base: Files, patch: bytes, strip: str) -> tuple[git.Don
 
 def _apply(folder: Path, patch: bytes, *options: str) -> git.Done:
     """Outside any repository."""
-    environment = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
+    environment = git.without_its_variables()
     environment["GIT_CEILING_DIRECTORIES"] = str(folder.parent)
     return git.run(folder, "apply", *options, given=patch, environment=environment)

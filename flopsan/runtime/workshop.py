@@ -94,7 +94,7 @@ def run_in_copy(
             (copy / name).write_bytes(data)
             (copy / name).chmod(0o755 if name in programs else 0o644)
         brief.write_text(prompt, encoding="utf-8", errors="replace")
-        environment = {key: value for key, value in os.environ.items() if not key.startswith("GIT_")}
+        environment = git.without_its_variables()
         environment.update({PROMPT_VARIABLE: str(brief), "PWD": str(copy), "TMPDIR": str(temporary)})
         _commit(copy, environment)
         order = {

@@ -25,6 +25,13 @@ from flopsan.runtime import store
 MS = 1_000_000
 
 
+def blank_summary():
+    known = {"steps": 1, "slow_steps": 0, "wall_ns": 1, "profiled_steps": 1, "ranks": (0,)}
+    return Summary(
+        **dict.fromkeys(each.name for each in fields(Summary)) | known | {"devices": (), "phases": ()}
+    )
+
+
 class Pretend:
     """`slow("rule", 30)` takes 30 ms, and its rule's rewrite makes it `fast("rule", 0)`.
 
@@ -134,17 +141,9 @@ def job(project, pretend, monkeypatch):
     def analyze_edited(job, steps, skip, judge, progress, folder, edits):
         launch("diagnose")
         text = edits.get("train.py") or project.source().encode()
-        known = {
-            "steps": 1,
-            "slow_steps": 0,
-            "wall_ns": 1,
-            "profiled_steps": 1,
-            "ranks": (0,),
-            "devices": (),
-            "phases": (),
-        }
-        summary = Summary(**dict.fromkeys(each.name for each in fields(Summary)) | known)
-        analysis = Analysis(folder, job.root, job.label, summary, pretend.findings(text), (), (), (), ())
+        analysis = Analysis(
+            folder, job.root, job.label, blank_summary(), pretend.findings(text), (), (), (), ()
+        )
         folder.mkdir(parents=True, exist_ok=True)
         write_seen(folder, Seen(analysis.findings, {"train.py": digest(text)}))
         store.write_document(folder, "analysis", analysis.to_json())

@@ -8,11 +8,11 @@ import pytest
 from flopsan import api
 from flopsan.agent.analysis import Analysis
 from flopsan.agent.observations import digest, write_seen
-from flopsan.analyzer.summary import Summary
 from flopsan.errors import FlopsanError
 from flopsan.rewriters.seen import Seen
 from flopsan.rules.finding import Finding, Related
 from flopsan.runtime import store
+from tests.agent.conftest import blank_summary
 
 TRAIN = """\
 import gc
@@ -63,19 +63,7 @@ def fix(project):
         finding("python-loop", None, 8),
         finding("slow-precision", "tf32", 8),
     )
-    known = {
-        "steps": 1,
-        "slow_steps": 0,
-        "wall_ns": 1,
-        "profiled_steps": 1,
-        "ranks": (0,),
-        "devices": (),
-        "phases": (),
-    }
-    summary, run = (
-        Summary(**dict.fromkeys(each.name for each in fields(Summary)) | known),
-        store.new_run(project.folder),
-    )
+    summary, run = blank_summary(), store.new_run(project.folder)
     store.write_document(
         run, "analysis", Analysis(run, project.folder, "", summary, findings, (), (), (), ()).to_json()
     )
