@@ -15,19 +15,14 @@ Located = tuple[Source, cst.CSTNode]
 
 
 class Files:
-    """The file being rewritten and the others, each indexed once. Imports are matched by name."""
+    """The file being rewritten and the others. Imports are matched by name."""
 
     def __init__(self, source: Source) -> None:
         self.source = source
-        self._indexed: dict[str, Source] = {}
 
     def matching(self, pattern: str) -> list[Source]:
-        source = self.source
-        files = [file for file, _ in source.project.matching(pattern.encode()) if file != source.file]
-        if not self._indexed.keys() >= set(files):
-            self._indexed = {each.file: each for each in source.others(pattern.encode())} | self._indexed
-        own = [source] if re.search(pattern, source.text) else []
-        return own + [self._indexed[file] for file in files if file in self._indexed]
+        own = [self.source] if re.search(pattern, self.source.text) else []
+        return [*own, *self.source.others(pattern.encode())]
 
     def mention(self, pattern: str) -> str | None:
         """Where a pattern first occurs outside a comment, as `file:line`."""

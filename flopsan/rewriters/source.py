@@ -32,6 +32,16 @@ _PURE_METHODS = re.compile(
 )
 
 
+class _ByName(dict[str, list[Node]]):
+    """Empty for a name that the file does not have. Unlike a defaultdict, asking does not add the name."""
+
+    def __missing__(self, name: str) -> list[Node]:
+        return []
+
+    def add(self, name: str, node: Node) -> None:
+        self.setdefault(name, []).append(node)
+
+
 class Source:
     def __init__(
         self,
@@ -42,6 +52,7 @@ class Source:
     ) -> None:
         self.module = module
         self.file, self.seen, self.project = file, seen or Seen(), project or Project()
+        self._project_sources: dict[str, Source | None] = {file: self}  # shared by all that are in it
         self.option = ""  # which of its alternatives the rewrite at work is to write
         self.parent: dict[cst.CSTNode, cst.CSTNode] = {}
         self._nodes: dict[type, list[cst.CSTNode]] = defaultdict(list)
@@ -54,16 +65,31 @@ class Source:
             for child in reversed(node.children):
                 self.parent[child] = node
                 stack.append(child)
-        self.reads: dict[str, list[cst.Name]] = defaultdict(list)
-        self.writes: dict[str, list[cst.Name]] = defaultdict(list)
+        self.reads, self.writes = _ByName[cst.Name](), _ByName[cst.Name]()
         for name in self.all(cst.Name):
             self._classify(name)
 
+    def other(self, file: str) -> Source | None:
+        """One of the project's files, if it parses. A node is the same object however it was reached."""
+        if file not in self._project_sources:
+            module = _parsed(self.project.files[file]) if file in self.project.files else None
+            self._project_sources[file] = None
+            if module:
+                self._project_sources[file] = found = Source(module, file, self.seen, self.project)
+                found._project_sources = self._project_sources
+        return self._project_sources[file]
+
     def others(self, pattern: bytes) -> Iterator[Source]:
         """The project's other files in which a pattern occurs, less those that do not parse."""
-        for file, data in self.project.matching(pattern):
-            if file != self.file and (module := _parsed(data)):
-                yield Source(module, file, self.seen, self.project)
+        files = (file for file, _ in self.project.matching(pattern) if file != self.file)
+        return filter(None, map(self.other, files))
+
+    def is_in_other_files(self, pattern: bytes) -> bool:
+        return any(file != self.file for file, _ in self.project.matching(pattern))
+
+    def is_in_project(self, pattern: bytes) -> bool:
+        """Whether a pattern occurs here or in another file, comments included."""
+        return bool(re.search(pattern, self.text.encode())) or self.is_in_other_files(pattern)
 
     def at(self, facts: ByLine[Fact], node: cst.CSTNode) -> list[Fact]:
         """What one of the tables of `seen` has for a node's lines."""
@@ -254,17 +280,17 @@ class Source:
 
     @cached_property
     def attributes(self) -> dict[str, list[cst.Attribute]]:
-        found = defaultdict(list)
+        found = _ByName[cst.Attribute]()
         for node in self.all(cst.Attribute):
-            found[node.attr.value].append(node)
+            found.add(node.attr.value, node)
         return found
 
     @cached_property
     def calls(self) -> dict[str, list[cst.Call]]:
         """Calls by the last name of what they call."""
-        found = defaultdict(list)
+        found = _ByName[cst.Call]()
         for call in self.all(cst.Call):
-            found[last_name(call.func)].append(call)
+            found.add(last_name(call.func), call)
         return found
 
     def callers(self, function: cst.FunctionDef) -> list[cst.Call]:
@@ -340,15 +366,15 @@ class Source:
                 and statement is self.parent[alias]
                 and isinstance(outer, cst.AsName) == bool(alias.asname)
             ):
-                self.writes[name.value].append(name)
+                self.writes.add(name.value, name)
             return
         defining = (cst.Param, cst.FunctionDef, cst.ClassDef, cst.MatchAs, cst.MatchStar)
         written = outer.name is name if isinstance(outer, defining) else self.is_target(name)
         if written:
-            self.writes[name.value].append(name)
+            self.writes.add(name.value, name)
         deleted = written and isinstance(statement, cst.Del)
         if not written or deleted or isinstance(outer, cst.AugAssign):
-            self.reads[name.value].append(name)
+            self.reads.add(name.value, name)
 
 
 @lru_cache(maxsize=32)

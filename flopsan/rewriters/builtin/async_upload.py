@@ -30,7 +30,7 @@ from flopsan.rewriters.transfers.origins import Origins
 from flopsan.rewriters.transfers.variables import reaching
 
 _BETTER_FIXED_BY = ("built-on-host", "wide-transfer")
-_DEFAULT_DEVICE = r"set_default_device\(|set_default_tensor_type\(|with torch\.device\("
+_DEFAULT_DEVICE = rb"set_default_device\(|set_default_tensor_type\(|with torch\.device\("
 # A `to` method whose signature has no room for the keyword.
 _PLAIN_TO = rb"def (to|cuda)\((?![^)]*(non_blocking|\*\*))"
 
@@ -69,9 +69,9 @@ def _checked(source: Source, move: Move) -> Origins:
     origins = Origins()
     origins.follow(source, move.operand)
     require_one_stream(source)
-    if _in_project(source, _DEFAULT_DEVICE.encode()):
+    if source.is_in_project(_DEFAULT_DEVICE):
         raise Unsafe("The job sets a default device, so the tensor may not be on the host.")
-    if _in_project(source, _PLAIN_TO) and isinstance(move.operand, cst.Name):
+    if source.is_in_project(_PLAIN_TO) and isinstance(move.operand, cst.Name):
         raise Unsafe("The batch may be of a class whose `to` method does not take `non_blocking`.")
     positional = [arg for arg in move.conversions if not arg.keyword]
     given = argument(move.call, None, "non_blocking")
@@ -87,10 +87,6 @@ def _checked(source: Source, move: Move) -> Origins:
         if _may_load_to_device(own, loader):
             raise Unsafe("The loader's tensors may be on the GPU already, where they cannot be pinned.")
     return origins
-
-
-def _in_project(source: Source, pattern: bytes) -> bool:
-    return bool(re.search(pattern, source.text.encode())) or any(source.project.matching(pattern))
 
 
 def _require_not_overwritten(source: Source, move: Move, origins: Origins) -> None:
@@ -206,7 +202,7 @@ def _pinned(source: Source, loader: cst.Call) -> dict[cst.CSTNode, cst.CSTNode]:
 def _loaders_of_other_files(source: Source) -> Iterator[Edit]:
     """An edit changes one file, so a loader is pinned apart from the copies that it feeds elsewhere."""
     findings = [each for each in source.seen.findings if each.file != source.file and each.line]
-    done = set[int]()
+    done = set[cst.Call]()
     for other in source.others(rb"\.(to|cuda)\(") if findings and "DataLoader" in source.text else ():
         lines = [
             line
@@ -216,15 +212,12 @@ def _loaders_of_other_files(source: Source) -> Iterator[Edit]:
         ]
         for move in _uploads(other, lines) if lines else ():
             try:
-                fed = {own.line(e) for own, e in _checked(other, move).loaders if own.file == source.file}
+                fed = [loader for own, loader in _checked(other, move).loaders if own is source]
             except Unsafe:
                 continue
-            for call in source.all(cst.Call):
-                is_loader = source.line(call) in fed - done and source.qualified(call.func).endswith(
-                    "DataLoader"
-                )
-                if is_loader and (nodes := _pinned(source, call)):
-                    done.add(source.line(call))
+            for call in fed:
+                if call not in done and (nodes := _pinned(source, call)):
+                    done.add(call)
                     reason = f"Its batches are uploaded in {other.file}."
                     yield Edit(source.line(call), source.end_line(call), reason, nodes=nodes)
 

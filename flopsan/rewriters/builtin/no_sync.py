@@ -94,13 +94,10 @@ def _edit(source: Source, loop: Loop, other_lines: list[int]) -> Edit:
 
 
 def _require_plain_ddp(source: Source) -> None:
-    def is_mentioned(pattern: bytes) -> bool:
-        return bool(re.search(pattern, source.text.encode())) or any(source.project.matching(pattern))
-
-    if not is_mentioned(rb"DistributedDataParallel"):
+    if not source.is_in_project(rb"DistributedDataParallel"):
         raise Unsafe("The job does not use DistributedDataParallel.")
     for pattern, reason in _HAZARDS.items():
-        if is_mentioned(pattern):
+        if source.is_in_project(pattern):
             raise Unsafe(reason)
 
 

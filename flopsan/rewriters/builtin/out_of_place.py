@@ -39,7 +39,7 @@ def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
             yield Refusal(min(lines, default=site.line), max(lines, default=site.line), site.reason)
         else:
             yield site
-    asked = filter(None, map(files.get, files.asked))
+    asked = filter(None, map(files.source.other, files.asked))
     if measured and not any(True for own in asked for _ in (*_calls(own, True), *_settings(own))):
         yield from edits_for_models(files, _set_on_layers, whole=True)
 

@@ -151,7 +151,7 @@ class Batch:
         if not is_access(target):
             raise Unsafe(f"`{ast.unparse(target)}` may be a copy, and not the tensor itself.")
         origin = self._turn.origin(target)
-        if "state_dict" in origin and not re.search(r"clone\(", origin) and self._project_has(_TIES):
+        if "state_dict" in origin and not re.search(r"clone\(", origin) and self._source.is_in_project(_TIES):
             raise Unsafe("A tied weight is in a `state_dict` twice, and one call must not update it twice.")
 
     def _can_lerp(self) -> bool:
@@ -159,16 +159,11 @@ class Batch:
         updates = [each for each in self._run if each.steps]
         if not all(is_parameter(self._turn, each) for each in updates):
             may_be_counts = ".float()" in self._source.text and "floating_point" not in self._source.text
-            if self._project_has(_INFINITE) or (may_be_counts and not self.has_fallback):
+            if self._source.is_in_project(_INFINITE) or (may_be_counts and not self.has_fallback):
                 return False
         floats = {each for each in seen_dtypes(self._source, self._turn.loop) if "int" not in each}
         # The profiler lists a Python number as a double.
-        return len(floats - {"double"}) < 2 and not self._project_has(_CASTS)
-
-    def _project_has(self, pattern: bytes) -> bool:
-        return bool(
-            re.search(pattern, self._source.text.encode()) or any(self._source.project.matching(pattern))
-        )
+        return len(floats - {"double"}) < 2 and not self._source.is_in_project(_CASTS)
 
 
 def _plural(element: str) -> str:

@@ -134,8 +134,8 @@ class Gradients:
             return
         self._followed.add(function)
         name = function.name.value
-        everywhere = {each.file: each for each in (*source.others(name.encode()), *self._sources, source)}
-        callers = [(each, call) for each in everywhere.values() for call in each.calls[name]]
+        everywhere = dict.fromkeys((*source.others(name.encode()), *self._sources, source))
+        callers = [(each, call) for each in everywhere for call in each.calls[name]]
         trains = any(last_name(getattr(each, "func", each)) == "backward" for each in walk(function))
         is_final = trains or name == "main" or EVALUATING.search(name)
         if name in ("forward", "__call__") or not (callers or is_final):

@@ -90,8 +90,7 @@ def require_unseen_midway(source: Source, variable: cst.CSTNode, loop: Loop) -> 
 
 
 def is_in_other_files(source: Source, attribute: cst.CSTNode) -> bool:
-    pattern = rb"\." + re.escape(last_name(attribute)).encode() + rb"\b"
-    return any(file != source.file for file, _ in source.project.matching(pattern))
+    return source.is_in_other_files(rf"\.{re.escape(last_name(attribute))}\b".encode())
 
 
 def _hands_out_self(source: Source, loop: Loop) -> bool:

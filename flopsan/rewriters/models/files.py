@@ -17,7 +17,6 @@ class ModelFiles:
     def __init__(self, source: Source, lines: Collection[int]) -> None:
         """`source` is the file that is being rewritten, and `lines` are those asked for in it."""
         self.source, self.lines = source, lines
-        self._parsed: dict[str, Source | None] = {source.file: source}
         self._matches: dict[str, list[str]] = {}
 
     @cached_property
@@ -31,19 +30,10 @@ class ModelFiles:
         matches = (re.search(pattern, text) for text in self._texts.values())
         return next((found[0] for found in matches if found), "")
 
-    def get(self, file: str) -> Source | None:
-        if file not in self._parsed:
-            try:
-                module = cst.parse_module(self.source.project.files[file])
-                self._parsed[file] = Source(module, file, self.source.seen, self.source.project)
-            except (KeyError, cst.ParserSyntaxError, SyntaxError, ValueError, RecursionError):
-                self._parsed[file] = None
-        return self._parsed[file]
-
     def matching(self, pattern: str) -> Iterator[Source]:
         if pattern not in self._matches:
             self._matches[pattern] = [file for file, text in self._texts.items() if re.search(pattern, text)]
-        return filter(None, map(self.get, self._matches[pattern]))
+        return filter(None, map(self.source.other, self._matches[pattern]))
 
     def definitions(self, name: str) -> Iterator[tuple[Source, cst.FunctionDef | cst.ClassDef]]:
         for source in self.matching(rf"\b(def|class) {name}\b") if name else ():
@@ -66,7 +56,7 @@ class ModelFiles:
     def asked_calls(self) -> Iterator[tuple[Source, cst.Call]]:
         """The calls in the statements at those lines. With no lines, all of this file's."""
         for file, lines in self.asked.items():
-            if source := self.get(file):
+            if source := self.source.other(file):
                 for call in source.all(cst.Call):
                     statement = source.statement(call)
                     whole = statement if isinstance(statement, cst.BaseSmallStatement) else call

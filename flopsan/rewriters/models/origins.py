@@ -251,7 +251,7 @@ def _passed(
 def _instances(files: ModelFiles, source: Source, node: cst.CSTNode, depth: int) -> Iterator[Model]:
     """The variables that hold an instance of the class around a node."""
     cls = source.enclosing(node, cst.ClassDef)
-    for own in filter(None, map(files.get, files.asked)):
+    for own in filter(None, map(files.source.other, files.asked)):
         for assignment in own.all(cst.Assign):
             made = constructors(files, own, assignment.value)
             if any(cls in classes_of(files, *each) for each in made):

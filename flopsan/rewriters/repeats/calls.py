@@ -15,22 +15,15 @@ CALLED_AS_OBJECT = ("forward", "__call__")
 
 
 class Calls:
-    """Each file is indexed once, so that a node is the same object however it was reached."""
-
     def __init__(self, home: Source) -> None:
         self.home = home
-        self._sources = {home.file: home}
 
     def mentions(self, pattern: str) -> bool:
-        others = self.home.project.matching(pattern.encode())
-        return bool(re.search(pattern, self.home.text)) or any(file != self.home.file for file, _ in others)
+        return self.home.is_in_project(pattern.encode())
 
     def sources(self, pattern: str) -> list[Source]:
         """This file, and the others in which the pattern occurs."""
-        files = dict.fromkeys([self.home.file, *(f for f, _ in self.home.project.matching(pattern.encode()))])
-        if not files.keys() <= self._sources.keys():
-            self._sources = {each.file: each for each in self.home.others(pattern.encode())} | self._sources
-        return [self._sources[file] for file in files if file in self._sources]
+        return [self.home, *self.home.others(pattern.encode())]
 
     def named(self, name: str) -> list[Function]:
         return [

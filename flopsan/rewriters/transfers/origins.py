@@ -37,14 +37,12 @@ class Origins:
     reads: list[tuple[Source, cst.BaseExpression]] = field(default_factory=list)  # the variables on the way
     calls: list[tuple[Source, cst.Call]] = field(default_factory=list)  # those that pass it down
     _seen: set[tuple[cst.CSTNode, int | None]] = field(default_factory=set)
-    _files: dict[str, Source] = field(default_factory=dict)
 
     def follow(self, source: Source, node: cst.BaseExpression, index: int | None = None) -> None:
         """A collection stands for its elements, or for the one at `index` if it is written as a tuple."""
         if (node, index) in self._seen:
             return
         self._seen.add((node, index))
-        self._files.setdefault(source.file, source)
         if isinstance(node, cst.Name | cst.Attribute):
             self.reads.append((source, node))
         try:
@@ -122,7 +120,7 @@ class Origins:
         names = [each.name.value for each in function.params.params if each.name.value not in ("self", "cls")]
         position = names.index(parameter.value) if parameter.value in names else None
         calls = [(source, each) for each in source.callers(function) or source.calls[name]]
-        calls += [(own, each) for own in self._others(source, rf"\b{name}\(") for each in own.calls[name]]
+        calls += [(own, each) for own in source.others(rf"\b{name}\(".encode()) for each in own.calls[name]]
         # `model.train()` is no call of a function `train(loader)`.
         passed = [
             (own, call, each) for own, call in calls if (each := argument(call, position, parameter.value))
@@ -164,7 +162,7 @@ class Origins:
 
     def _results(self, source: Source, name: str) -> Iterator[tuple[Source, cst.BaseExpression]]:
         here = any(each.name.value == name for each in source.all(cst.FunctionDef))
-        for own in [source] if here else self._others(source, rf"def {name}\("):
+        for own in [source] if here else source.others(rf"def {name}\(".encode()):
             for function in own.all(cst.FunctionDef):
                 for node in walk(function.body) if function.name.value == name else ():
                     if (
@@ -173,13 +171,6 @@ class Origins:
                         and own.scope(node) is function
                     ):
                         yield own, node.value.item if isinstance(node.value, cst.From) else node.value
-
-    def _others(self, source: Source, pattern: str) -> list[Source]:
-        """One `Source` for each file, so that a node met twice is known again."""
-        files = [file for file, _ in source.project.matching(pattern.encode()) if file != source.file]
-        if not self._files.keys() >= set(files):
-            self._files = {each.file: each for each in source.others(pattern.encode())} | self._files
-        return [self._files[file] for file in files if file in self._files]
 
 
 def _added_to(source: Source, collection: cst.Name) -> list[cst.BaseExpression]:

@@ -127,10 +127,7 @@ class Weights:
         if not handed or name in (*_ONLY_LOOKS, *self.trusted):
             return False
         # A class of the project may only hold on to it, and then the calls of its methods are read.
-        pattern = rf"(def|class) {name}\b"
-        return not (
-            re.search(pattern, self.source.text) or any(self.source.project.matching(pattern.encode()))
-        )
+        return not self.source.is_in_project(rf"(def|class) {name}\b".encode())
 
     def _is_elsewhere(self, file: str, node: ast.expr | ast.stmt) -> bool:
         return file != self.source.file or node.lineno not in self.move_lines
