@@ -104,13 +104,14 @@ def propose(
         if lines is not None and not lines:
             continue
         found: list[Edit | Refusal] = []
-        if all(re.search(trigger, current) for trigger in rewrite.triggers):
+        is_triggered = all(re.search(trigger, current) for trigger in rewrite.triggers)
+        if is_triggered:
             parsed = parsed or _parse(
                 file, current, seen if current is source else seen.moved(file, forth), project
             )
             parsed.option = (options or {}).get(rewrite.name) or next(iter(rewrite.options(seen)), "")
         try:
-            if parsed and all(re.search(trigger, current) for trigger in rewrite.triggers):
+            if parsed and is_triggered:
                 found = list(_sites(rewrite, parsed, lines or ()))
             sites = _select(rewrite, found, lines)
             edits = [site for site in sites if isinstance(site, Edit)]
@@ -129,8 +130,8 @@ def propose(
             else:
                 reason = site.reason if isinstance(site, Refusal) else _UNWRITABLE
                 declined.append(Declined(rewrite.name, rewrite.rule, *place, reason))
-        if after not in (None, current):
-            current, parsed = after or b"", None
+        if after is not None and after != current:
+            current, parsed = after, None
             forth, back = LineMap(source, current), LineMap(current, source)
     return Proposal(
         file,

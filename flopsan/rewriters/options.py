@@ -9,7 +9,7 @@ from typing import Any
 import libcst as cst
 
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Unsafe, dotted, last_name, string, term
+from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name, string, term
 
 # A call or a dict display: something that lists keys with their values.
 Holder = cst.Call | cst.Dict
@@ -102,6 +102,8 @@ def _callers_that_fill(source: Source, node: cst.BaseExpression) -> list[cst.Cal
 
 def with_argument(source: Source, call: cst.Call, key: str, value: str) -> cst.Call:
     """The call with one more keyword, on a line of its own if each argument has one."""
+    if not call.args:
+        return call.with_changes(args=[_argument(key, value)])
     *rest, last = call.args
     if isinstance(last.value, cst.GeneratorExp) and not last.value.lpar:
         last = last.with_changes(
@@ -143,6 +145,13 @@ def with_options(holder: Holder, replaced: Collection[str], key: str, value: str
     return holder.with_changes(**{"args" if isinstance(holder, cst.Call) else "elements": kept})
 
 
+def with_keyword(source: Source, call: cst.Call, key: str, value: str) -> cst.Call:
+    """The call with a keyword set, whether or not it had it."""
+    if argument(call, None, key):
+        return cst.ensure_type(with_options(call, [key], key, value), cst.Call)
+    return with_argument(source, call, key, value)
+
+
 def _argument(key: str, value: str) -> cst.Arg:
     return cst.ensure_type(cst.parse_expression(f"f({key}={value})"), cst.Call).args[0]
 
@@ -162,17 +171,19 @@ def with_arguments(source: Source, call: cst.Call, arguments: Mapping[str, str])
     first, *others = arguments.items()
     call = with_argument(source, call, *first)
     for key, value in others:
-        *rest, before, last = call.args
+        *rest, last = call.args
         new = _argument(key, value).with_changes(
             comma=last.comma, whitespace_after_arg=last.whitespace_after_arg
         )
-        gap = cst.ensure_type(before.comma, cst.Comma).whitespace_after
+        gap = (
+            cst.ensure_type(rest[-1].comma, cst.Comma).whitespace_after if rest else cst.SimpleWhitespace(" ")
+        )
         if isinstance(gap, cst.ParenthesizedWhitespace):
             gap = gap.with_changes(first_line=cst.TrailingWhitespace())
         last = last.with_changes(
             comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=cst.SimpleWhitespace("")
         )
-        call = call.with_changes(args=[*rest, before, last, new])
+        call = call.with_changes(args=[*rest, last, new])
     return call
 
 

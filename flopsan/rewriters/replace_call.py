@@ -22,9 +22,9 @@ def replace_call(name: str, rule: str, level: str, old: str, new: str) -> Rewrit
             called = source.qualified(call.func)
             if called != old and not (called.startswith(".") and old.endswith(f".{called.lstrip('.')}")):
                 continue
-            line, end_line = source.line(call), source.end_line(call)
-            if not any(line <= each <= end_line for each in lines):
+            if not source.covers(call, lines):
                 continue
+            line, end_line = source.line(call), source.end_line(call)
             meanings = {source.imported(each) for each in source.bindings(new_name, call)}
             if isinstance(call.func, cst.Attribute) and module == old_module:
                 yield Edit(line, end_line, reason, nodes={call.func.attr: cst.Name(new_name)})

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar, cast
 
@@ -14,11 +13,21 @@ from libcst.metadata import CodeRange, MetadataWrapper, PositionProvider
 
 from flopsan.rewriters.project import Project
 from flopsan.rewriters.seen import ByLine, Fact, Seen
-from flopsan.rewriters.syntax import Statement, Unsafe, argument, dotted, last_name, normal, string
+from flopsan.rewriters.syntax import (
+    COMPREHENSIONS,
+    Statement,
+    Unsafe,
+    argument,
+    dotted,
+    last_name,
+    normal,
+    numbered,
+    string,
+    walk,
+)
 
 Node = TypeVar("Node", bound=cst.CSTNode)
 
-_COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 _PURE_FUNCTIONS = re.compile(
     r"builtins\.(len|int|float|bool|str|min|max|abs|pow|isinstance|hasattr|getattr)"
     r"|math\.\w+|numpy\.(sqrt|power)|einops\.(rearrange|repeat)"
@@ -96,14 +105,10 @@ class Source:
         own = facts.get(self.file, {})
         return [own[line] for line in range(self.line(node), self.end_line(node) + 1) if line in own]
 
-    def fresh(self, name: str) -> str:
-        """`name`, or with a number, so that it is no variable or attribute of this file."""
-        names = (name if number == 1 else f"{name}_{number}" for number in itertools.count(1))
-        return next(
-            each
-            for each in names
-            if not any(own.get(each) for own in (self.reads, self.writes, self.attributes))
-        )
+    def fresh(self, name: str, taken: Collection[str] = ()) -> str:
+        """`name`, or with a number, so that it is no variable or attribute of this file, nor taken."""
+        used = (taken, self.reads, self.writes, self.attributes)
+        return next(each for each in numbered(name) if not any(each in own for own in used))
 
     def spell(self, qualified: str, at: cst.CSTNode) -> tuple[str, tuple[str, ...]]:
         """How to write a name such as `torch.no_grad` at a node, and the imports that this needs."""
@@ -139,6 +144,10 @@ class Source:
 
     def end_line(self, node: cst.CSTNode) -> int:
         return self._positions[node].end.line
+
+    def covers(self, node: cst.CSTNode, lines: Collection[int]) -> bool:
+        """Whether one of the lines is among the node's."""
+        return any(self.line(node) <= line <= self.end_line(node) for line in lines)
 
     def column(self, node: cst.CSTNode) -> int:
         return self._positions[node].start.column
@@ -193,7 +202,7 @@ class Source:
     def _scope(self, node: cst.CSTNode) -> cst.CSTNode:
         child = node
         for outer in self.ancestors(node):
-            if isinstance(outer, _COMPREHENSIONS):
+            if isinstance(outer, COMPREHENSIONS):
                 return outer
             if isinstance(outer, cst.FunctionDef | cst.Lambda | cst.ClassDef):
                 parameter = isinstance(own := self.parent[node], cst.Param) and own.name is node
@@ -224,6 +233,11 @@ class Source:
     def shared_names(self) -> set[str]:
         """Names under a `global` or `nonlocal`, which any call may rebind."""
         return {item.name.value for item in self.all(cst.NameItem)}
+
+    def variables(self, node: cst.CSTNode) -> list[cst.Name]:
+        """The names in it that read or bind a variable, as those of attributes and keywords do not."""
+        names = (each for each in walk(node) if isinstance(each, cst.Name))
+        return [each for each in names if each in self.reads[each.value] or each in self.writes[each.value]]
 
     def references(self, binding: cst.Name) -> list[cst.Name]:
         reads = self.reads.get(binding.value, [])

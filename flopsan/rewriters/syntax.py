@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator
 
 import libcst as cst
 
 Statement = cst.BaseSmallStatement | cst.BaseCompoundStatement
+COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 
 _UNPARENTHESIZED = (cst.Name, cst.Attribute, cst.Call, cst.Subscript, cst.Integer, cst.Float)
 _ONE_TERM = re.compile(r"[\w.]+")
@@ -90,6 +92,20 @@ def branches(node: cst.If) -> Iterator[cst.BaseSuite]:
         yield from branches(node.orelse)
     elif node.orelse:
         yield node.orelse.body
+
+
+def clauses(comprehension: cst.BaseComp) -> Iterator[cst.CompFor]:
+    """Its `for` clauses, the outermost first."""
+    clause: cst.CompFor | None = comprehension.for_in
+    while clause:
+        yield clause
+        clause = clause.inner_for_in
+
+
+def numbered(name: str) -> Iterator[str]:
+    """`name`, `name_2`, `name_3` and so on, to pick a free one from."""
+    yield name
+    yield from (f"{name}_{count}" for count in itertools.count(2))
 
 
 def term(code: str) -> str:

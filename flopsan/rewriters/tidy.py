@@ -22,7 +22,7 @@ def tidy(
         edited = add_import(edited, code)
     for code in reversed(definitions):
         edited = add_definition(edited, code)
-    was_used = {key for key, binding in _removable(before) if _is_read(before, binding)}
+    was_used = {key for key, binding in _removable(before) if before.references(binding)}
     while True:
         # Parsed anew because edits may put one node in two places, and the index needs a tree.
         after = Source(cst.parse_module(edited.bytes))
@@ -53,12 +53,8 @@ def _removable(source: Source) -> Iterator[tuple[tuple[str, ...], cst.Name]]:
                 yield (name, *path), binding
 
 
-def _is_read(source: Source, binding: cst.Name) -> bool:
-    return any(binding in source.bindings(read.value, read) for read in source.reads.get(binding.value, ()))
-
-
 def _unused(source: Source, binding: cst.Name) -> bool:
-    if _is_read(source, binding):
+    if source.references(binding):
         return False
     # `__all__` and quoted annotations name things in strings.
     mention = re.compile(rf"{binding.value}($|[.\[])")

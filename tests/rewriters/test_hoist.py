@@ -125,3 +125,9 @@ def test_a_submodule_switched_in_another_file_is_seen(rewrite):
     others = {"checks.py": "def probe(net):\n    net.encoder.eval()\n"}
     code = "from checks import probe\nfor i in range(9):\n    model.train()\n    model(i)\n    probe(model)\n"
     assert "submodule" in rewrite("hoist", code, [3], others=others).declined[0].reason
+
+
+def test_data_that_is_built_up_in_many_lines_is_read_once_for_each(rewrite):
+    built = "".join(f"w{each + 1} = w{each} + w{each}\n" for each in range(30))
+    code = f"w0 = ['a']\n{built}for i in range(9):\n    print(sorted(w30)[i])\n"
+    assert rewrite("hoist", code).changes

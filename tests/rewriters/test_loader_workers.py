@@ -209,3 +209,10 @@ def test_a_trainer_gets_its_workers_through_its_arguments(rewrite, given):
     assert f"TrainingArguments('out', dataloader_num_workers={CAPPED})" in proposal().after.decode()
     assert proposal(item="return random.random()").changes[0].level == "behaviour"
     assert not proposal(item="return torch.ones(1).cuda()").changes
+
+
+def test_a_trainer_with_only_default_arguments_gets_workers(rewrite):
+    main = "args = TrainingArguments()\nTrainer(model, args, train_dataset=Data()).train()"
+    source = job(main, more="from transformers import Trainer, TrainingArguments")
+    after = rewrite("loader-workers", source, [source.count("\n") - 1]).after.decode()
+    assert f"TrainingArguments(dataloader_num_workers={CAPPED})" in after

@@ -16,6 +16,9 @@ from flopsan.rewriters.tensors import Operation, layer_kinds, layers, operation
 
 Expression = cst.BaseExpression
 
+_OVER_KEYS = r"\((dim=)?-1, keepdim=True\)"
+_ROW_MAX = rf"\.(amax{_OVER_KEYS}|max{_OVER_KEYS}(\.values|\[0\]))(\.detach\(\))?"
+
 
 @dataclass(frozen=True)
 class Link:
@@ -209,11 +212,8 @@ class _Reader:
             return self._then(left, Bias(at, right, False)) or self._then(right, Bias(at, left, False))
         if operator == "Subtract":
             # Softmax does not see a shift of a whole row, and SDPA makes this one itself.
-            shift = r"\.(amax\(%s\)|max\(%s\)(\.values|\[0\]))(\.detach\(\))?" % (
-                ("(dim=)?-1, keepdim=True",) * 2
-            )
             links = self.read(left)
-            if links is not None and re.fullmatch(f"{dotted(left)}{shift}", self.source.plain(right)):
+            if links is not None and re.fullmatch(f"{dotted(left)}{_ROW_MAX}", self.source.plain(right)):
                 late = any(isinstance(link, Softmax) for link in links) or self.entry
                 return [*links, Other(at, "a shift")] if late else links
             return self._then(left, Bias(at, right, True))

@@ -14,7 +14,17 @@ from flopsan.rewriters.edits import Edit, apply_edits
 from flopsan.rewriters.flow import is_mutated
 from flopsan.rewriters.origins import Files
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import argument, dotted, last_name, number, statements, string, term, walk
+from flopsan.rewriters.syntax import (
+    argument,
+    dotted,
+    last_name,
+    number,
+    numbered,
+    statements,
+    string,
+    term,
+    walk,
+)
 
 _MOST_CALLS = 4
 _NOT_INLINED = (cst.Yield, cst.Await, cst.FunctionDef, cst.Lambda, cst.Global, cst.Nonlocal, cst.CompFor)
@@ -90,16 +100,11 @@ def _expansion(source: Source, caller: cst.FunctionDef, call: cst.Call, part: cs
     statement = source.statement(call)
     if not isinstance(statement, cst.Assign | cst.Return) or not _runs_first(source, call, statement):
         return None
-    inner = [node for node in walk(part.body) if isinstance(node, cst.Name)]
-    inner = [
-        each for each in inner if each in (*source.reads[each.value], *source.writes.get(each.value, ()))
-    ]
-    taken = {node.value for node in walk(caller) if isinstance(node, cst.Name) and _is_variable(source, node)}
+    inner, taken = source.variables(part.body), {each.value for each in source.variables(caller)}
     renamed, lines = {"self": "self"}, list[str]()
 
     def local(name: str) -> str:
-        choices = (name, *(f"{name}_{number}" for number in range(2, len(taken) + 3)))
-        taken.add(fresh := next(each for each in choices if each not in taken))
+        taken.add(fresh := next(each for each in numbered(name) if each not in taken))
         return fresh
 
     params = [each for each in part.params.params if each.name.value != "self"]
@@ -150,10 +155,6 @@ def _runs_first(source: Source, call: cst.Call, statement: cst.CSTNode) -> bool:
         and all(source.within(each, call) or source.is_pure(each) for each in others)
         and not any(is_mutated(source, each) for each in walk(statement) if isinstance(each, cst.Name))
     )
-
-
-def _is_variable(source: Source, name: cst.Name) -> bool:
-    return name in source.reads[name.value] or name in source.writes.get(name.value, ())
 
 
 def _is_literal(node: cst.BaseExpression | None) -> bool:

@@ -14,17 +14,15 @@ import libcst as cst
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.flow import is_mutated
-from flopsan.rewriters.options import options_of
+from flopsan.rewriters.options import options_of, with_keyword
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name, walk
 from flopsan.rewriters.transfers.moves import (
     Move,
-    is_asked,
     method_call,
     move_of,
     moves,
     require_one_stream,
-    with_keyword,
 )
 from flopsan.rewriters.transfers.origins import Origins
 from flopsan.rewriters.transfers.variables import reaching
@@ -51,7 +49,7 @@ def _uploads(source: Source, lines: Collection[int]) -> Iterator[Move]:
         function = source.scope(source.statement(move.call))
         callers = source.callers(function) if isinstance(function, cst.FunctionDef) else []
         near = (*callers, *_neighbours(source, move))
-        if not move.to_host and (not lines or any(is_asked(source, each, lines) for each in near)):
+        if not move.to_host and (not lines or any(source.covers(each, lines) for each in near)):
             yield move
 
 

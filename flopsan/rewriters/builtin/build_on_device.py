@@ -14,18 +14,17 @@ import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
+from flopsan.rewriters.options import with_keyword
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Statement, Unsafe, argument, dotted, last_name, number, term
 from flopsan.rewriters.tensors import operation
 from flopsan.rewriters.transfers.moves import (
     Move,
     comments_on,
-    is_asked,
     method_call,
     move_of,
     replaced,
     unwrapped,
-    with_keyword,
 )
 from flopsan.rewriters.transfers.variables import (
     between,
@@ -154,7 +153,7 @@ class _Recipe:
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     for call in source.all(cst.Call):
-        if lines and not is_asked(source, call, lines):
+        if lines and not source.covers(call, lines):
             continue
         try:
             if move := move_of(source, call) or _typed_as(call):

@@ -42,7 +42,7 @@ _RUNS_ONCE = re.compile(r"_*(init|post_init|setup|reset_parameters)\w*")
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     trial = _Sites(source, lines, Calls(source))
     scopes = [each for each in source.all(cst.FunctionDef) if _is_candidate(source, each)]
-    asked = [each for each in scopes if not lines or trial.is_asked(each)]
+    asked = [each for each in scopes if not lines or source.covers(each, lines)]
     # A builder is best cached by its caller, together with whatever the caller does to its result.
     for _ in range(3):
         callers = {source.scope(call) for each in asked for call in source.callers(each)}
@@ -84,9 +84,6 @@ class _Sites:
 
     def _span(self, node: cst.CSTNode) -> range:
         return range(self.source.line(node), self.source.end_line(node) + 1)
-
-    def is_asked(self, node: cst.CSTNode) -> bool:
-        return any(line in self._span(node) for line in self.lines)
 
     def is_served(self, function: cst.CSTNode, seen: tuple[cst.CSTNode, ...] = ()) -> bool:
         """Whether its only callers, start-up aside, are cached already or are about to be."""
@@ -161,7 +158,7 @@ class _Sites:
         ]
         holds = (
             notes.is_work and reading.returned and not notes.inputs,
-            not self.lines or self.is_asked(function),
+            not self.lines or source.covers(function, self.lines),
             decorators(source, function) <= set(GRAD_MODES[:1]) and not function.asynchronous,
             not (isinstance(function.params.star_arg, cst.Param) or function.params.star_kwarg),
             all(Settings(calls).binds(source, each.name) for each in own),

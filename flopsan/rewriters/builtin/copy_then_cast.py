@@ -18,7 +18,6 @@ from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name
 from flopsan.rewriters.transfers.moves import (
     Move,
     comments_on,
-    is_asked,
     method_call,
     move_of,
     replaced,
@@ -44,7 +43,7 @@ def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     for call in source.all(cst.Call):
         move = move_of(source, call)
         try:
-            if move and not move.to_host and (not lines or is_asked(source, call, lines)):
+            if move and not move.to_host and (not lines or source.covers(call, lines)):
                 yield _upload(source, move)
             elif _narrows(source, call):
                 yield _download(source, call)

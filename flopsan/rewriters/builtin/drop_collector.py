@@ -40,7 +40,7 @@ def _removals(source: Source, measured: Collection[int]) -> Iterator[Edit | Refu
             if isinstance(function, cst.FunctionDef) and _is_wrapper(source, function):
                 wrappers.setdefault(function, []).append(call)
             else:
-                yield _site(source, call, _named(source, call, measured))
+                yield _site(source, call, source.covers(call, measured))
     for function, collectors in wrappers.items():
         yield from _wrapper_sites(source, function, collectors, measured)
 
@@ -71,17 +71,17 @@ def _wrapper_sites(
     """Remove the hot calls of a function that only collects, so that its other callers still get it."""
     callers = source.callers(function)
     own_lines = [source.line(call) for call in collectors]
-    inside = any(_named(source, call, measured) for call in collectors)
-    sites = [_site(source, call, _named(source, call, measured)) for call in callers]
+    inside = any(source.covers(call, measured) for call in collectors)
+    sites = [_site(source, call, source.covers(call, measured)) for call in callers]
     if inside and not any(isinstance(site, Edit) for site in sites):
         repeated = [frequency(source, call)[0] is Frequency.SOME_STEPS for call in callers]
         if not any(repeated):
             # The run's caller is in another file, so only the body can go.
-            yield from (_site(source, call, _named(source, call, measured)) for call in collectors)
+            yield from (_site(source, call, source.covers(call, measured)) for call in collectors)
             return
         sites = [_site(source, call, again) for call, again in zip(callers, repeated, strict=True)]
 
-    asked = [inside or not measured or _named(source, call, measured) for call in callers]
+    asked = [inside or not measured or source.covers(call, measured) for call in callers]
     orphaned = all(asked) and all(isinstance(site, Edit) for site in sites)
     for site in sites:
         if isinstance(site, Refusal):
@@ -95,10 +95,6 @@ def _wrapper_sites(
         yield Edit(
             site.line, site.end_line, site.reason, removed, stale_comments=stale, other_lines=own_lines
         )
-
-
-def _named(source: Source, call: cst.Call, measured: Collection[int]) -> bool:
-    return any(source.line(call) <= line <= source.end_line(call) for line in measured)
 
 
 def _is_collector(source: Source, node: cst.CSTNode) -> bool:

@@ -13,7 +13,7 @@ import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.models.files import ModelFiles, covers
+from flopsan.rewriters.models.files import ModelFiles
 from flopsan.rewriters.options import entries, options_of, with_argument, with_options
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Unsafe, dotted, last_name, walk
@@ -29,7 +29,7 @@ def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     sites = [(own, node) for own in files.matching(r"\bcompile\b") for node in _sites(own)]
     named = [(own, node) for own, node in sites if called & _names(own, node)]
     for own, node in named or sites:
-        if own is source and (named or not lines or covers(source, node, lines)):
+        if own is source and (named or not lines or source.covers(node, lines)):
             line, end_line = source.line(node), source.end_line(node)
             try:
                 nodes = _made_dynamic(source, node)
@@ -64,9 +64,8 @@ def _names(source: Source, site: cst.BaseExpression) -> set[str]:
 
 
 def _made_dynamic(source: Source, site: cst.BaseExpression) -> dict[cst.CSTNode, cst.CSTNode]:
-    if not isinstance(site, cst.Call) or not site.args:
-        function = site.func if isinstance(site, cst.Call) else site
-        return {site: cst.parse_expression(f"{source.code(function)}(dynamic=True)")}
+    if not isinstance(site, cst.Call):
+        return {site: cst.parse_expression(f"{source.code(site)}(dynamic=True)")}
     options = options_of(source, site)
     holders = [each for each in options.holders if "dynamic" in dict(entries(each))]
     for value in options.values("dynamic"):

@@ -41,7 +41,7 @@ def find(source: Source, measured: Collection[int]) -> Iterator[Edit | Refusal]:
             if not is_fusable and site.made and source.seen.device == "cpu":
                 edit = _batched(site, found, edit)
             elif is_fusable and not is_chosen:
-                edit = _fused(site, found, edit, any(line <= at <= end_line for at in measured))
+                edit = _fused(site, found, edit, source.covers(site.call, measured))
             elif is_chosen and not all(each.facts["fused"] for each in site.made):
                 edit = _opened(site, edit)
             if any(each.facts["groups"] >= MANY_GROUPS for each in site.made):

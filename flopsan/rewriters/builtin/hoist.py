@@ -9,7 +9,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Iterator
 
 import libcst as cst
@@ -17,9 +16,10 @@ import libcst as cst
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.flow import preceding
+from flopsan.rewriters.loops.variables import loops_around
 from flopsan.rewriters.repeats.calls import Calls, passed
 from flopsan.rewriters.repeats.groups import mentioned
-from flopsan.rewriters.repeats.invariance import WALKS, Loop, is_stateless
+from flopsan.rewriters.repeats.invariance import WALKS, Loop, has_walk, is_stateless
 from flopsan.rewriters.repeats.modes import hoist_switch, switch
 from flopsan.rewriters.repeats.settings import Settings
 from flopsan.rewriters.repeats.sharing import CHANGING_METHODS, Sharing
@@ -42,26 +42,18 @@ def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
         span = source.line(statement), source.end_line(value)
         if lines and not any(span[0] <= line <= span[1] for line in lines):
             continue
-        around = [loops.setdefault(each, Loop(calls, each)) for each in _loops_around(source, statement)]
+        around = [loops.setdefault(each, Loop(calls, each)) for each in loops_around(source, statement)]
         try:
             if isinstance(statement, cst.Expr) and switch(value):
                 if not around:
                     raise Unsafe(
                         "Its loop is in another function, which decides whether the mode is already set."
                     )
-                yield hoist_switch(around[0], statement, _unused(source, "first_step", names))
+                yield hoist_switch(around[0], statement, _claim(source, "first_step", names))
             elif around:
                 yield from _values(around, statement, value, names)
         except Unsafe as unsafe:
             yield Refusal(*span, str(unsafe), quiet=True)
-
-
-def _loops_around(source: Source, statement: Statement) -> list[cst.For | cst.While]:
-    """Those in whose bodies it is, the innermost first."""
-    outers = itertools.takewhile(
-        lambda each: each is not source.scope(statement), source.ancestors(statement)
-    )
-    return [e for e in outers if isinstance(e, cst.For | cst.While) and source.within(statement, e.body)]
 
 
 def _values(
@@ -160,20 +152,16 @@ def _moved(around: list[Loop], statement: Statement, node: cst.BaseExpression, n
             stale_comments=[comment] if comment else (),
             before={loop.node: [written]},
         )
-    label = _unused(source, _label(source, node, target), names)
+    label = _claim(source, _label(source, node, target), names)
     return Edit(*span, reason, nodes={node: cst.Name(label)}, before={loop.node: [f"{label} = {code}"]})
 
 
 def _code(source: Source, node: cst.BaseExpression) -> str:
     """With its own layout, less the indentation of where it stood."""
     code = cst.Module([]).code_for_node(node)
-    return (
-        source.code(node)
-        if "\n" not in code
-        else f"({code})"
-        if isinstance(node, cst.BinaryOperation) and not node.lpar
-        else code
-    )
+    if "\n" not in code:
+        return source.code(node)
+    return f"({code})" if isinstance(node, cst.BinaryOperation) and not node.lpar else code
 
 
 def _require_movable(loop: Loop, statement: Statement, node: cst.BaseExpression) -> None:
@@ -181,12 +169,9 @@ def _require_movable(loop: Loop, statement: Statement, node: cst.BaseExpression)
     loop.require_fixed(source, node)
     while statement is not loop.node:
         for earlier in preceding(source, statement):
-            is_exit = isinstance(earlier, cst.If) and any(isinstance(each, _EXITS) for each in walk(earlier))
-            if (
-                isinstance(earlier, cst.If)
-                and is_exit
-                and reads & mentioned(source, earlier.test) - {"len", "args"}
-            ):
+            if not isinstance(earlier, cst.If) or not any(isinstance(each, _EXITS) for each in walk(earlier)):
+                continue
+            if reads & (mentioned(source, earlier.test) - {"len", "args"}):
                 raise Unsafe(f"It runs only if `{source.plain(earlier.test)}` is false.")
         statement = source.statement(source.block(statement))
         if not isinstance(statement, cst.For | cst.While | cst.With):
@@ -198,10 +183,7 @@ def _require_only_read(loop: Loop, node: cst.BaseExpression) -> None:
     source, outer = loop.source, loop.source.parent[node]
     if Settings(loop.calls).holds(source, node) or _is_number(loop, node):
         return
-    has_members = any(
-        isinstance(each, cst.Call) and WALKS.fullmatch(last_name(each.func)) for each in walk(node)
-    )
-    if not has_members and not is_stateless(source, node):
+    if not has_walk(node) and not is_stateless(source, node):
         is_changed = Sharing(loop.calls, is_tensor=False).may_change(source, node)
     else:
         # Its members were shared all along, so only the container itself matters.
@@ -261,9 +243,8 @@ def _label(source: Source, node: cst.BaseExpression, target: cst.CSTNode | None)
     return f"fixed_{dotted(target) if isinstance(target, cst.Name) else 'value'}"
 
 
-def _unused(source: Source, name: str, taken: set[str]) -> str:
-    names = (source.fresh(name if number == 1 else f"{name}_{number}") for number in itertools.count(1))
-    taken.add(found := next(each for each in names if each not in taken))
+def _claim(source: Source, name: str, taken: set[str]) -> str:
+    taken.add(found := source.fresh(name, taken))
     return found
 
 

@@ -17,7 +17,7 @@ from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.flow import preceding
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Unsafe, dotted, last_name
-from flopsan.rewriters.transfers.moves import Move, is_asked, moves, require_one_stream
+from flopsan.rewriters.transfers.moves import Move, moves, require_one_stream
 from flopsan.rewriters.transfers.weights import Weights
 
 KEEP, DROP, COPIES = "_keep_host_copy", "_drop_device_copy", "_HOST_COPIES"
@@ -47,7 +47,7 @@ _MODULE_METHODS = re.compile(r"eval|parameters|forward|encode|decode|generate")
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     for trip, is_local in _trips(source):
-        asked = [move for move in trip if not lines or is_asked(source, move.call, lines)]
+        asked = [move for move in trip if not lines or source.covers(move.call, lines)]
         try:
             yield from [_edit(source, trip, is_local)] if asked else ()
         except Unsafe as unsafe:

@@ -45,8 +45,7 @@ def _calls(source: Source, lines: Collection[int]) -> Iterator[cst.Call]:
     for call in source.all(cst.Call):
         name = last_name(call.func)
         if lines:
-            is_asked = any(source.line(call) <= line <= source.end_line(call) for line in lines)
-            if is_asked and name not in _BOOKKEEPING:
+            if source.covers(call, lines) and name not in _BOOKKEEPING:
                 yield call
         elif re.search(r"(model|net)$", name) and loops_around(source, call):
             home = source.enclosing(call, cst.FunctionDef) or source.module

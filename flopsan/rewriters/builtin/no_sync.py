@@ -15,11 +15,11 @@ import libcst as cst
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
 from flopsan.rewriters.flow import value_of
+from flopsan.rewriters.loops.variables import Loop
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Statement, Unsafe, dotted, last_name, statements, walk
 from flopsan.rewriters.transfers.accumulation import (
     Last,
-    Loop,
     always,
     has,
     is_backward,

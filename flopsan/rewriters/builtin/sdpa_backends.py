@@ -14,7 +14,7 @@ import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.models.files import ModelFiles, covers
+from flopsan.rewriters.models.files import ModelFiles
 from flopsan.rewriters.models.switches import at_top
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Statement, Unsafe, last_name, walk
@@ -37,7 +37,7 @@ def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
         if (each.file, each.rewrite) == (source.file, REWRITE.name) and each.evidence != "static"
     ]
     calling = (source.statement(call) for call in source.all(cst.Call))
-    library = {each for each in calling if not _is_block(each) and covers(source, each, measured)} - own
+    library = {each for each in calling if not _is_block(each) and source.covers(each, measured)} - own
     for statement in sorted({*own, *library, *map(source.statement, chosen)}, key=source.line):
         line = source.line(statement)
         end_line = line if _is_block(statement) else source.end_line(statement)

@@ -17,12 +17,11 @@ from flopsan.rewriters.flow import is_mutated, value_of
 from flopsan.rewriters.loops.kinds import is_tensor, seen_dtypes
 from flopsan.rewriters.loops.variables import around, attempts, local_name, mentions, method_call
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Unsafe, integer, last_name, term, walk
+from flopsan.rewriters.syntax import COMPREHENSIONS, Unsafe, integer, last_name, term, walk
 from flopsan.rewriters.tensors import shape
 
 _Header = cst.For | cst.CompFor
 _REASON = "Each element of `{}` is read with a wait of its own."
-_COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
@@ -77,9 +76,7 @@ def _indexed(source: Source, call: cst.Call, element: cst.Subscript) -> Edit | N
     between = [each for each in source.ancestors(loop) if source.within(each, statement)]
     if statement is not loop and (
         not isinstance(statement, hoistable)
-        or any(
-            isinstance(e, (cst.IfExp, cst.BooleanOperation, cst.Lambda, *_COMPREHENSIONS)) for e in between
-        )
+        or any(isinstance(e, (cst.IfExp, cst.BooleanOperation, cst.Lambda, *COMPREHENSIONS)) for e in between)
     ):
         raise Unsafe("The comprehension has no statement of its own to put `tolist()` before.")
     values = local_name(source, f"{tensor.value}_list", statement)
@@ -117,7 +114,7 @@ def _iterated(source: Source, call: cst.Call, element: cst.Name) -> Edit | None:
 def _header(source: Source, name: cst.Name) -> _Header | None:
     """The loop around a read that alone gives the variable its value."""
     for outer in around(source, name):
-        header = outer.for_in if isinstance(outer, _COMPREHENSIONS) else outer
+        header = outer.for_in if isinstance(outer, COMPREHENSIONS) else outer
         if isinstance(header, _Header) and not source.within(name, header.iter):
             own = [each for each in source.writes.get(name.value, ()) if source.within(each, outer)]
             if own:

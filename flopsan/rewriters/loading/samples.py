@@ -13,7 +13,7 @@ from flopsan.rewriters.syntax import dotted, last_name, walk
 
 _ENTRIES = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 # What these give no longer holds on to what it was made from.
-_DETACHES = re.compile(r"cpu|numpy|tolist|item|len|int|float|str|parse_args|size|shape")
+_DETACHES = re.compile(r"cpu|numpy|tolist|item|len|int|str|parse_args|size|shape")
 
 
 class Samples:
@@ -62,7 +62,7 @@ class Samples:
                 self._follow(source, child)
 
     def _follow_call(self, source: Source, call: cst.Call) -> None:
-        if _DETACHES.fullmatch(last_name(call.func)) and last_name(call.func) != "float":
+        if _DETACHES.fullmatch(last_name(call.func)):
             return
         definitions = self.files.definitions(source, call.func)
         if not definitions and isinstance(call.func, cst.Attribute):

@@ -10,7 +10,7 @@ import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Unsafe, dotted, last_name, walk
+from flopsan.rewriters.syntax import Unsafe, dotted, last_name, numbered, walk
 
 Loop = cst.For | cst.While
 Site = TypeVar("Site", bound=cst.CSTNode)
@@ -23,14 +23,13 @@ def attempts(
 ) -> Iterator[Edit | Refusal]:
     """Each node's edit, or why it has none. With `lines`, only for the nodes that hold one."""
     for node in nodes:
-        line, end_line = source.line(node), source.end_line(node)
-        if lines and not any(line <= each <= end_line for each in lines):
+        if lines and not source.covers(node, lines):
             continue
         try:
             if found := edit(source, node):
                 yield found
         except Unsafe as reason:
-            yield Refusal(line, end_line, str(reason))
+            yield Refusal(source.line(node), source.end_line(node), str(reason))
 
 
 def around(source: Source, node: cst.CSTNode, limit: cst.CSTNode | None = None) -> Iterator[cst.CSTNode]:
@@ -129,10 +128,8 @@ def under(header: str, lines: Iterable[str]) -> list[str]:
 def local_name(source: Source, wanted: str, at: cst.CSTNode, taken: Collection[str] = ()) -> str:
     """`wanted`, or with a number, so that it hides no variable of the function around a node."""
     home = source.enclosing(at, cst.FunctionDef) or source.module
-    name, count = wanted, 1
-    while name in taken or any(
-        source.within(each, home) for each in (*source.reads.get(name, ()), *source.writes.get(name, ()))
-    ):
-        count += 1
-        name = f"{wanted}_{count}"
-    return name
+
+    def is_used(name: str) -> bool:
+        return any(source.within(each, home) for each in (*source.reads[name], *source.writes[name]))
+
+    return next(name for name in numbered(wanted) if name not in taken and not is_used(name))

@@ -60,9 +60,5 @@ class ModelFiles:
                 for call in source.all(cst.Call):
                     statement = source.statement(call)
                     whole = statement if isinstance(statement, cst.BaseSmallStatement) else call
-                    if not self.lines or covers(source, whole, lines):
+                    if not self.lines or source.covers(whole, lines):
                         yield source, call
-
-
-def covers(source: Source, node: cst.CSTNode, lines: Collection[int]) -> bool:
-    return any(source.line(node) <= line <= source.end_line(node) for line in lines)

@@ -119,9 +119,7 @@ class Calls:
                         return None
                 elif name == function.name.value:
                     found.append((other, call))
-                elif isinstance(made := other.statement(call), cst.Assign) and _starts(
-                    other, made.value, call
-                ):
+                elif isinstance(made := other.statement(call), cst.Assign) and _starts(made.value, call):
                     found += [(other, each) for each in other.calls[last_name(made.targets[0].target)]]
                 else:
                     return None
@@ -146,7 +144,7 @@ def _is_mode_switch(node: cst.CSTNode) -> bool:
     return isinstance(func, cst.Attribute) and func.attr.value in ("train", "eval")
 
 
-def _starts(source: Source, value: cst.BaseExpression, call: cst.Call) -> bool:
+def _starts(value: cst.BaseExpression, call: cst.Call) -> bool:
     """Whether the value is `call`, or a chain of methods on it."""
     while value is not call and isinstance(value, cst.Call) and isinstance(value.func, cst.Attribute):
         value = value.func.value

@@ -18,7 +18,17 @@ from flopsan.rewriters.repeats.groups import Group, shares_memory
 from flopsan.rewriters.repeats.notes import NARROW, Kind, Notes
 from flopsan.rewriters.repeats.sharing import Sharing, later_reads
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Statement, Unsafe, argument, dotted, last_name, string, term, walk
+from flopsan.rewriters.syntax import (
+    Statement,
+    Unsafe,
+    argument,
+    dotted,
+    last_name,
+    numbered,
+    string,
+    term,
+    walk,
+)
 
 _PLAIN = cst.Module([])  # prints with four spaces, as an edit's code must be
 _VERSION = '''def _version_of(buffer):
@@ -79,15 +89,11 @@ def runs_at_start(calls: Calls, function: cst.CSTNode) -> bool:
 
 
 def _unused(name: str, taken: Collection[str]) -> str:
-    names = (name if number == 1 else f"{name}_{number}" for number in itertools.count(1))
-    return next(each for each in names if each not in taken and not keyword.iskeyword(each))
+    return next(each for each in numbered(name) if each not in taken and not keyword.iskeyword(each))
 
 
 def _variables(source: Source, node: cst.CSTNode) -> set[str]:
-    names = (each for each in walk(node) if isinstance(each, cst.Name))
-    return {
-        n.value for n in names if n in source.reads.get(n.value, ()) or n in source.writes.get(n.value, ())
-    }
+    return {each.value for each in source.variables(node)}
 
 
 class _Moved(cst.CSTTransformer):

@@ -249,14 +249,8 @@ def shares_memory(source: Source, group: Group, first: cst.CSTNode | str, second
     """Whether two of a group's results, each a variable or an expression, may be views of one tensor."""
 
     def roots(node: cst.CSTNode | str, seen: frozenset[str]) -> set[str]:
-        name = (
-            node
-            if isinstance(node, str)
-            else dotted(viewed(source, node))
-            if isinstance(node, cst.BaseExpression)
-            else None
-        )
-        if name is None or name in seen:
+        name = dotted(viewed(source, node)) if isinstance(node, cst.BaseExpression) else node
+        if not isinstance(name, str) or name in seen:
             return set()
         own = (
             w

@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import libcst as cst
 
 from flopsan.rewriters.flow import definition
 from flopsan.rewriters.repeats import vocabulary as ops
+from flopsan.rewriters.repeats.beliefs import Beliefs
 from flopsan.rewriters.repeats.calls import Calls, passed
 from flopsan.rewriters.repeats.settings import Settings, attribute_values
 from flopsan.rewriters.repeats.sharing import Sharing
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name, statements, string, walk
+from flopsan.rewriters.syntax import (
+    COMPREHENSIONS,
+    Unsafe,
+    argument,
+    clauses,
+    dotted,
+    last_name,
+    statements,
+    string,
+    walk,
+)
 
 WALKS = re.compile(r"(named_)?(parameters|modules|children)|state_dict")
 # Objects that keep nothing from one call to the next. A transform draws its random numbers when called.
@@ -40,18 +51,22 @@ _RESTRUCTURES = re.compile(
     r"|resize_token_embeddings|\w+_adapters?|merge_and_unload|\w*(weight|spectral)_norm|\w+_(un)?structured"
 )
 _SWAPS_PARAMETERS = r"nn\.Lazy|FullyShardedDataParallel|fully_shard|deepspeed|assign ?= ?True"
-_COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 _COMPUTES = (cst.BinaryOperation, cst.UnaryOperation, cst.Comparison, cst.FormattedString, cst.Subscript)
 
 
 class Loop:
     def __init__(self, calls: Calls, node: cst.For | cst.While) -> None:
         self.calls, self.source, self.node = calls, calls.home, node
-        self._asked: set[cst.CSTNode] = set()
+        self._plain = Beliefs()
+        self._entered: set[cst.FunctionDef] = set()  # the functions that are being read
 
     @cached_property
     def reached(self) -> list[tuple[Source, cst.CSTNode]]:
         return list(self.calls.reached(self.source, self.node))
+
+    @cached_property
+    def _inside(self) -> set[cst.CSTNode]:
+        return {node for _, node in self.reached}
 
     def require_same_object(self, source: Source, node: cst.CSTNode) -> None:
         """Every variable and attribute that it names stays bound to what it was."""
@@ -74,15 +89,12 @@ class Loop:
 
     def require_fixed(self, source: Source, node: cst.CSTNode, members: frozenset[str] = frozenset()) -> None:
         """`members` are variables that hold a model, a parameter or a submodule."""
-        if isinstance(node, _COMPREHENSIONS):
-            loop, walks = list[cst.CompFor | None]([node.for_in])[0], False
-            while loop:
-                walks |= any(
-                    isinstance(n, cst.Call) and WALKS.fullmatch(last_name(n.func)) for n in walk(loop.iter)
-                )
-                names = [each.value for each in walk(loop.target) if isinstance(each, cst.Name)]
+        if isinstance(node, COMPREHENSIONS):
+            walks = False
+            for clause in clauses(node):
+                walks |= has_walk(clause.iter)
+                names = [each.value for each in walk(clause.target) if isinstance(each, cst.Name)]
                 members |= frozenset(names[-1:] if walks else ())
-                loop = loop.inner_for_in
         if isinstance(node, cst.NamedExpr | cst.Await | cst.Yield):
             raise Unsafe("It does more than give a value.")
         if isinstance(node, cst.Call):
@@ -112,7 +124,7 @@ class Loop:
     def _unless_local(self, source: Source, node: cst.CSTNode) -> None:
         root = next(each for each in walk(node) if isinstance(each, cst.Name))
         if not any(
-            isinstance(source.scope(b), (*_COMPREHENSIONS, cst.Lambda))
+            isinstance(source.scope(b), (*COMPREHENSIONS, cst.Lambda))
             for b in source.bindings(root.value, root)
         ):
             self.require_same_object(source, node)
@@ -123,7 +135,7 @@ class Loop:
             if not _is_only_held(source, node):
                 raise Unsafe(f"It reads the value of `{node.value}`, which training changes.")
             return
-        if not bindings or isinstance(source.scope(bindings[0]), (*_COMPREHENSIONS, cst.Lambda)):
+        if not bindings or isinstance(source.scope(bindings[0]), (*COMPREHENSIONS, cst.Lambda)):
             if bindings or node.value in ("True", "False", "None", "len", "str", "int", "float"):
                 return
             raise Unsafe(f"`{node.value}` is not defined in this file.")
@@ -154,19 +166,15 @@ class Loop:
         uses: Sequence[tuple[Source, cst.CSTNode]],
     ) -> None:
         """Plain data: made of literals or read from a file, and changed by nothing that the loop reaches."""
-        if node in self._asked:
-            return
-        self._asked.add(node)
-        name, inside = source.plain(node), {each for _, each in self.reached}
-        try:
-            if not values or not all(value and self._is_plain(own, value) for own, value in values):
-                raise Unsafe(f"The source does not show that `{name}` stays the same.")
-        finally:
-            self._asked.remove(node)
+        name = source.plain(node)
+        if not values or not all(
+            value and self._plain.hold(value, partial(self._is_plain, own, value)) for own, value in values
+        ):
+            raise Unsafe(f"The source does not show that `{name}` stays the same.")
         sharing = Sharing(self.calls, is_tensor=False)
         for own, use in uses:
             # Before the loop it may be filled, but must not be handed to something that changes it later.
-            is_filled = use not in inside and _is_filled(own, use)
+            is_filled = use not in self._inside and _is_filled(own, use)
             if not own.is_target(use) and not is_filled and sharing.may_change(own, use):
                 raise Unsafe(f"`{name}` may be changed inside the loop.")
 
@@ -185,7 +193,7 @@ class Loop:
                 and _READING_METHODS.fullmatch(value.func.attr.value)
             ):
                 return self._is_plain(source, value.func.value)
-        if any(isinstance(each, cst.Call) and WALKS.fullmatch(last_name(each.func)) for each in walk(value)):
+        if has_walk(value):
             return False
         try:
             self.require_fixed(source, value)
@@ -202,7 +210,10 @@ class Loop:
             # It keeps a tensor such as class weights by reference, so only the binding must stay.
             for arg in args:
                 is_held = dotted(arg.value) and imported.startswith(("torch.nn", "inspect"))
-                self.require_same_object(source, arg) if is_held else self.require_fixed(source, arg, members)
+                if is_held:
+                    self.require_same_object(source, arg)
+                else:
+                    self.require_fixed(source, arg, members)
             return
         if isinstance(func, cst.Attribute) and not imported and WALKS.fullmatch(name):
             if _root(func) not in members:
@@ -238,20 +249,20 @@ class Loop:
             if not (isinstance(each, cst.Expr) and string(each.value))
         ]
         result = body[0].value if len(body) == 1 and isinstance(body[0], cst.Return) else None
-        if result is None or function.decorators or function in self._asked:
+        if result is None or function.decorators or function in self._entered:
             raise Unsafe(f"`{function.name.value}` is not known to give the same result each time.")
-        walked = {_root(each.func) for each in walk(result) if isinstance(each, cst.Call) and _is_walk(each)}
+        walked = {_root(each.func) for each in walk(result) if isinstance(each, cst.Call) and has_walk(each)}
         own = passed(other, function, call)
         for arg in call.args:
             if arg in own and own[arg].name.value in walked:
                 self._require_model(source, arg.value)
             else:
                 self.require_fixed(source, arg.value)
-        self._asked.add(function)
+        self._entered.add(function)
         try:
             self.require_fixed(other, result, frozenset(walked & {each.name.value for each in own.values()}))
         finally:
-            self._asked.remove(function)
+            self._entered.remove(function)
 
     def _require_model(self, source: Source, model: cst.BaseExpression) -> None:
         """The loop leaves its modules and parameters as they are, whatever it does to their values."""
@@ -320,18 +331,19 @@ def _is_filled(source: Source, use: cst.CSTNode) -> bool:
     return source.is_target(outer) or isinstance(source.parent[source.parent[outer]], cst.Expr)
 
 
-def _is_walk(node: cst.CSTNode) -> bool:
+def has_walk(node: cst.CSTNode) -> bool:
+    """Whether it goes over a model's modules or tensors."""
     return any(isinstance(each, cst.Call) and WALKS.fullmatch(last_name(each.func)) for each in walk(node))
 
 
 def _has_weights(node: cst.CSTNode) -> bool:
     """Whether the value may hold a model's tensors, and not only figures about them."""
     if isinstance(node, cst.ListComp | cst.GeneratorExp | cst.SetComp):
-        return _is_walk(node) and isinstance(node.elt, cst.Name | cst.Tuple | cst.List)
+        return has_walk(node) and isinstance(node.elt, cst.Name | cst.Tuple | cst.List)
     if isinstance(node, cst.Call) and last_name(node.func) in ("len", "sum"):
         return False
     return (
-        _is_walk(node) if isinstance(node, cst.Call | cst.DictComp) else any(map(_has_weights, node.children))
+        has_walk(node) if isinstance(node, cst.Call | cst.DictComp) else any(map(_has_weights, node.children))
     )
 
 
@@ -344,4 +356,4 @@ def _is_only_held(source: Source, node: cst.CSTNode) -> bool:
     outer = source.parent[node]
     if isinstance(outer, cst.Arg) and isinstance(call := source.parent[outer], cst.Call):
         return last_name(call.func) in ("isinstance", "hasattr", "type", "id", "numel", "len")
-    return isinstance(outer, (cst.Element, *_COMPREHENSIONS))
+    return isinstance(outer, (cst.Element, *COMPREHENSIONS))

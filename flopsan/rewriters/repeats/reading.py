@@ -10,13 +10,35 @@ from flopsan.rewriters.flow import is_mutated
 from flopsan.rewriters.repeats import vocabulary as ops
 from flopsan.rewriters.repeats.calls import Calls, decorators, parameters, passed
 from flopsan.rewriters.repeats.notes import NARROW, Kind, Notes
-from flopsan.rewriters.repeats.settings import Settings, attribute_values, is_metadata, is_none_test
+from flopsan.rewriters.repeats.settings import (
+    Settings,
+    attribute_values,
+    metadata_of,
+    only_asked_about,
+    taken_after,
+)
 from flopsan.rewriters.repeats.sharing import Sharing, viewed
 from flopsan.rewriters.source import Source
-from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name, statements, walk
+from flopsan.rewriters.syntax import (
+    COMPREHENSIONS,
+    Unsafe,
+    argument,
+    clauses,
+    dotted,
+    last_name,
+    statements,
+    walk,
+)
 
-_COMPREHENSIONS = (cst.ListComp, cst.SetComp, cst.DictComp, cst.GeneratorExp)
 _ONE_PASS = ("zip", "enumerate", "reversed", "product", "chain", "combinations", "permutations", "accumulate")
+
+
+def _collection_of(kind: Kind) -> Kind:
+    return Kind.TENSORS if kind >= Kind.TENSORS else Kind.OBJECT
+
+
+def _element_of(kind: Kind) -> Kind:
+    return Kind.TENSOR if kind is Kind.TENSORS else kind
 
 
 class Reading:
@@ -32,17 +54,13 @@ class Reading:
         return Unsafe(f"`{text.strip().splitlines()[0][:60]}` {why}.")
 
     def _most(self, nodes: Iterable[cst.CSTNode]) -> Kind:
+        """Reads them all, and gives the highest of their kinds."""
         return max([self.kind(each) for each in nodes], default=Kind.SETTING)
 
     def kind(self, node: cst.CSTNode) -> Kind:
         if isinstance(node, cst.Name):
             return self._name(node)
-        subject = (
-            node.left
-            if isinstance(node, cst.Comparison) and is_none_test(node)
-            else is_metadata(self.source, node)
-        )
-        if subject is not None:
+        if (subject := only_asked_about(self.source, node)) is not None:
             if self._is_outside(subject):
                 return self._input(node)
             self.kind(subject)
@@ -56,8 +74,8 @@ class Reading:
                 return self._input(node)
             self._whole(node.value)
             self._most(node.slice)
-            return Kind.TENSOR if (kind := self.kind(node.value)) is Kind.TENSORS else kind
-        if isinstance(node, _COMPREHENSIONS):
+            return _element_of(self.kind(node.value))
+        if isinstance(node, COMPREHENSIONS):
             return self._comprehension(node)
         if isinstance(node, cst.Lambda):
             before = self.known
@@ -71,12 +89,14 @@ class Reading:
             return self.kind(node.value)
         kind = self._most(node.children)
         if isinstance(node, cst.Tuple | cst.List | cst.Dict | cst.Set):
-            return Kind.TENSORS if kind >= Kind.TENSORS else max(kind, Kind(not isinstance(node, cst.Tuple)))
+            # A tuple of settings can be a key.
+            return kind if isinstance(node, cst.Tuple) and kind is Kind.SETTING else _collection_of(kind)
         if kind and isinstance(node, cst.BinaryOperation | cst.UnaryOperation | cst.Comparison):
-            operator = type(getattr(node, "operator", None)).__name__
-            names = {"MatrixMultiply": "matmul", "Power": "pow", "Divide": "reciprocal"}
-            self.notes.operations.add(names.get(operator, "arithmetic"))
+            self._note(getattr(node, "operator", None))
         return kind
+
+    def _note(self, operator: cst.CSTNode | None) -> None:
+        self.notes.operations.add(ops.OPERATORS.get(type(operator).__name__, "arithmetic"))
 
     def _is_outside(self, node: cst.CSTNode) -> bool:
         """Whether it is a mere path, such as `self.cfg["dim"]`, that the caller can evaluate."""
@@ -102,8 +122,8 @@ class Reading:
     def _whole(self, node: cst.BaseExpression) -> None:
         """A setting that is indexed or gone through may be a list, which cannot be a key."""
         source = self.source
-        if dotted(node) and self._is_outside(node) and not is_metadata(source, node):
-            is_size = all(is_metadata(source, each) for each in source.values(node) or [node])
+        if dotted(node) and self._is_outside(node) and not metadata_of(source, node):
+            is_size = all(metadata_of(source, each) for each in source.values(node) or [node])
             if self.kind(node) is Kind.SETTING and node in self.notes.inputs and not is_size:
                 self.notes.inputs[node] = f"tuple({source.plain(node)})"
 
@@ -210,20 +230,19 @@ class Reading:
     def _comprehension(self, node: cst.ListComp | cst.SetComp | cst.DictComp | cst.GeneratorExp) -> Kind:
         if isinstance(node, cst.GeneratorExp) and not isinstance(self.source.parent[node], cst.Arg):
             raise self._refuse(node, "can be read only once")
-        before, loop = dict(self.known), list[cst.CompFor | None]([node.for_in])[0]
-        while loop:
-            self._turn(loop)
-            self._most(loop.ifs)
-            loop = loop.inner_for_in
+        before = dict(self.known)
+        for clause in clauses(node):
+            self._turn(clause)
+            self._most(clause.ifs)
         kind = self._most([node.key, node.value] if isinstance(node, cst.DictComp) else [node.elt])
         self.known = before
-        return Kind.TENSORS if kind >= Kind.TENSORS else Kind.OBJECT
+        return _collection_of(kind)
 
     def _turn(self, loop: cst.For | cst.CompFor) -> None:
         self._whole(loop.iter)
         kind = self.kind(loop.iter)
         is_range = isinstance(loop.iter, cst.Call) and last_name(loop.iter.func) == "range"
-        self._bind(loop.target, Kind.SETTING if is_range else Kind.TENSOR if kind is Kind.TENSORS else kind)
+        self._bind(loop.target, Kind.SETTING if is_range else _element_of(kind))
         self.notes.operations.add("loop")
 
     def _call(self, call: cst.Call) -> Kind:
@@ -238,7 +257,7 @@ class Reading:
                 raise self._refuse(call, "can be read only once")
             kind = self._most(call.args)
             if ops.CONTAINER_FUNCTION.fullmatch(imported):
-                return Kind.TENSORS if kind >= Kind.TENSORS else Kind.OBJECT
+                return _collection_of(kind)
             return min(kind, Kind.OBJECT) if name in ("min", "max", "abs", "sum", "pow") else Kind.SETTING
         library = ops.ARRAY_FUNCTION.fullmatch(imported)
         is_table = ops.TENSOR_TABLES.fullmatch(imported) or ops.ARRAY_TABLES.fullmatch(imported)
@@ -259,56 +278,43 @@ class Reading:
         if name in ("half", "bfloat16"):
             self.notes.operations.add(NARROW)
         if isinstance(func, cst.Attribute) and is_method:
-            kind = (
-                Kind.TENSOR
-                if like is func.value
-                else max(self.kind(func.value), kind if name == "append" else Kind.SETTING)
-            )
-            if name.endswith("_") or name in ("append", "extend", "insert", "reverse", "sort", "fill"):
-                self._change(func.value)
-            if name == "append" and kind is Kind.TENSOR and isinstance(func.value, cst.Name):
-                self.known[func.value.value] = Kind.TENSORS
-            kind = min(kind, Kind.OBJECT) if name in ("numpy", "tolist", "item") else kind
+            kind = self._method(func, kind, like)
         else:
-            self._imported(func)
-            if call.args and (name.endswith("_") or name == "fill_diagonal"):
-                self._change(call.args[0].value)
-            if call.args and name in ("tensor", "as_tensor", "array"):
-                listed = call.args[0].value
-                if (
-                    isinstance(listed, cst.Attribute)
-                    and listed in self.notes.inputs
-                    and not ops.SETTING_NAME.fullmatch(listed.attr.value)
-                ):
-                    raise self._refuse(listed, "may be a list, which cannot be a key")
-            is_torch = imported.startswith("torch")
-            kind = Kind.TENSOR if is_torch else kind if imported.startswith("einops") else Kind.OBJECT
+            kind = self._library_function(call, imported, kind)
         if kind:
             self.notes.operations.add(name.removesuffix("_"))
         has_indices = name in ("max", "min") and len(call.args) > (not is_method)
         return Kind.TENSORS if kind is Kind.TENSOR and (name in ops.SEVERAL or has_indices) else kind
 
-    def _like(self, call: cst.Call, name: str) -> cst.BaseExpression | None:
-        """A tensor of which a call takes only the shape, the dtype or the device."""
-        like = None
-        if name.startswith("new_") and isinstance(call.func, cst.Attribute):
-            like = call.func.value
-        elif call.args and (
-            name == "type_as"
-            or (self.source.qualified(call.func).startswith("torch.") and name.endswith("_like"))
+    def _method(self, method: cst.Attribute, given: Kind, like: cst.BaseExpression | None) -> Kind:
+        name, receiver = method.attr.value, method.value
+        kind = Kind.TENSOR if like is receiver else self.kind(receiver)
+        if name.endswith("_") or name in ("append", "extend", "insert", "reverse", "sort", "fill"):
+            self._change(receiver)
+        if name == "append":
+            kind = max(kind, given)
+            if kind is Kind.TENSOR and isinstance(receiver, cst.Name):
+                self.known[receiver.value] = Kind.TENSORS
+        return min(kind, Kind.OBJECT) if name in ("numpy", "tolist", "item") else kind
+
+    def _library_function(self, call: cst.Call, imported: str, given: Kind) -> Kind:
+        name, first = imported.rpartition(".")[2], call.args[0].value if call.args else None
+        self._imported(call.func)
+        if first and (name.endswith("_") or name == "fill_diagonal"):
+            self._change(first)
+        is_listed = name in ("tensor", "as_tensor", "array") and first in self.notes.inputs
+        if (
+            is_listed
+            and isinstance(first, cst.Attribute)
+            and not ops.SETTING_NAME.fullmatch(first.attr.value)
         ):
-            like = call.args[0].value
-        elif name == "to" and len(call.args) == 1 and not call.args[0].keyword:
-            reads = self.source.reads.get(dotted(call.args[0].value) or "", ())
-            around = (
-                self.source.parent[each]
-                for each in reads
-                if self.source.scope(each) is self.source.scope(call)
-            )
-            is_tensor = any(
-                isinstance(each, cst.Attribute) and each.attr.value in ("shape", "size") for each in around
-            )
-            like = call.args[0].value if is_tensor else None
+            raise self._refuse(first, "may be a list, which cannot be a key")
+        if imported.startswith("einops"):
+            return given
+        return Kind.TENSOR if imported.startswith("torch") else Kind.OBJECT
+
+    def _like(self, call: cst.Call, name: str) -> cst.BaseExpression | None:
+        like = taken_after(self.source, call, name)
         if like is None or self.under or not self._is_outside(like):
             return None
         self.notes.likes[call] = like
@@ -334,10 +340,7 @@ class Reading:
         known |= {param.name.value: given[arg] for arg, param in passed(source, function, call).items()}
         reading = Reading(self.calls, source, known, (*self.under, function))
         reading.body(function)
-        notes, is_method = (
-            reading.notes,
-            (dotted(call.func) or "").startswith(("self.", "cls.")),
-        )
+        notes, is_method = reading.notes, (dotted(call.func) or "").startswith(("self.", "cls."))
         for node, text in list(notes.inputs.items()):
             if not (is_method and "self." in text):
                 # The function reads it from its own file, so no caller can put it in the key.
@@ -379,7 +382,7 @@ class Reading:
             self.known[target.value] = kind
         elif isinstance(target, cst.Tuple | cst.List):
             for each in target.elements:
-                self._bind(each.value, Kind.TENSOR if kind is Kind.TENSORS else kind)
+                self._bind(each.value, _element_of(kind))
         elif isinstance(target, cst.Subscript):
             self.kind(target)
             self._change(target)
@@ -402,22 +405,21 @@ class Reading:
             kind = self.kind(node.target)
             if kind:
                 self._change(node.target)
-                self.notes.operations.add(
-                    {"MatrixMultiplyAssign": "matmul", "PowerAssign": "pow"}.get(
-                        type(node.operator).__name__, "arithmetic"
-                    )
-                )
+                self._note(node.operator)
             self._bind(node.target, max(kind, self.kind(node.value)))
         elif isinstance(node, cst.Expr):
             self.kind(node.value)
         elif isinstance(node, cst.For | cst.While | cst.If):
-            self._turn(node) if isinstance(node, cst.For) else self.kind(node.test)
+            if isinstance(node, cst.For):
+                self._turn(node)
+            else:
+                self.kind(node.test)
             self._block(node.body)
             if node.orelse:
-                self.statement(node.orelse) if isinstance(node.orelse, cst.If) else self._block(
-                    node.orelse.body
-                )
-        elif isinstance(node, cst.With) and all(self._is_mode(each) for each in node.items):
+                self.statement(node.orelse)
+        elif isinstance(node, cst.Else) or (
+            isinstance(node, cst.With) and all(self._is_mode(each) for each in node.items)
+        ):
             self._block(node.body)
         elif isinstance(node, cst.FunctionDef) and not node.decorators:
             before = self.known | {node.name.value: Kind.OBJECT}

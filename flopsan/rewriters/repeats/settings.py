@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 
 import libcst as cst
 
 from flopsan.rewriters.flow import definition
+from flopsan.rewriters.repeats.beliefs import Beliefs
 from flopsan.rewriters.repeats.calls import Calls, passed
 from flopsan.rewriters.repeats.vocabulary import MEASURES, METADATA, SCALAR_FUNCTION, SETTING_NAME, SIZE_NAME
 from flopsan.rewriters.source import Source
@@ -19,11 +21,11 @@ _ALWAYS_SCALAR = re.compile(r"builtins\.(int|float|bool|str|len|isinstance|hasat
 _LITERALS = (cst.Integer, cst.Float, cst.Imaginary, cst.SimpleString)
 
 
-def is_metadata(source: Source, node: cst.CSTNode) -> cst.BaseExpression | None:
+def metadata_of(source: Source, node: cst.CSTNode) -> cst.BaseExpression | None:
     """The `x` of `x.shape`, `x.size(1)`, `x.shape[-1]`, `x.device.type` or `len(x)`."""
     if isinstance(node, cst.Subscript) or (isinstance(node, cst.Attribute) and node.attr.value == "type"):
         is_fixed = isinstance(node, cst.Attribute) or re.search(r"\[[-\d: ]+\]$", source.plain(node))
-        return is_metadata(source, node.value) if is_fixed else None
+        return metadata_of(source, node.value) if is_fixed else None
     if isinstance(node, cst.Attribute):
         return node.value if node.attr.value in METADATA and not source.qualified(node) else None
     if isinstance(node, cst.Call) and source.qualified(node.func) == "builtins.len" and node.args:
@@ -38,61 +40,75 @@ def is_metadata(source: Source, node: cst.CSTNode) -> cst.BaseExpression | None:
     return None
 
 
+def only_asked_about(source: Source, node: cst.CSTNode) -> cst.BaseExpression | None:
+    """The same, and the `x` of `x is None`. Its values are not read."""
+    return (
+        node.left if isinstance(node, cst.Comparison) and _is_none_test(node) else metadata_of(source, node)
+    )
+
+
+def taken_after(source: Source, call: cst.Call, name: str) -> cst.BaseExpression | None:
+    """A tensor of which a call of this name takes only the shape, the dtype or the device."""
+    if name.startswith("new_") and isinstance(call.func, cst.Attribute):
+        return call.func.value
+    if not call.args:
+        return None
+    first = call.args[0].value
+    if name == "type_as" or (name.endswith("_like") and source.qualified(call.func).startswith("torch.")):
+        return first
+    if name != "to" or len(call.args) > 1 or call.args[0].keyword:
+        return None
+    # `to` also takes a device or a dtype, and neither has a shape.
+    reads = (each for each in source.reads[dotted(first) or ""] if source.scope(each) is source.scope(call))
+    return first if any(last_name(source.parent[each]) in ("shape", "size") for each in reads) else None
+
+
 def attribute_values(
     calls: Calls, source: Source, node: cst.Attribute
 ) -> list[tuple[Source, cst.CSTNode | None]]:
     """What is assigned to an attribute: in its own class if that says, and else under its name anywhere."""
-    name, found = node.attr.value, list[tuple[Source, cst.CSTNode | None]]()
+    name = node.attr.value
     family = source.family(source.enclosing(node, cst.ClassDef)) if dotted(node.value) == "self" else []
-    own = list[tuple[Source, cst.CSTNode | None]]()
-    for other in calls.sources(rf"\b{name}\b"):
-        for each in filter(other.is_target, other.attributes[name]):
-            found.append((other, other.assigned(each)))
-            own += found[-1:] * (
-                dotted(each.value) != "self" or other.enclosing(each, cst.ClassDef) in family
+    found = [
+        (other, value, is_own)
+        for other in calls.sources(rf"\b{name}\b")
+        for value, is_own in _stores(other, name, family)
+    ]
+    own = [(other, value) for other, value, is_own in found if is_own]
+    return own if family and own else [(other, value) for other, value, _ in found]
+
+
+def _stores(
+    source: Source, name: str, family: list[cst.ClassDef]
+) -> Iterator[tuple[cst.CSTNode | None, bool]]:
+    """Each value that a file gives an attribute, and whether that may be on an instance of these classes."""
+    for each in filter(source.is_target, source.attributes[name]):
+        yield (
+            source.assigned(each),
+            dotted(each.value) != "self" or source.enclosing(each, cst.ClassDef) in family,
+        )
+    for call in (*source.calls["register_buffer"], *source.calls["register_parameter"]):
+        if string(argument(call, 0, "name")) == name:
+            yield argument(call, 1, "tensor"), source.enclosing(call, cst.ClassDef) in family
+    for binding in source.writes[name]:
+        if isinstance(cls := source.scope(binding), cst.ClassDef):
+            field = source.parent[binding]
+            yield (
+                field.annotation if isinstance(field, cst.AnnAssign) else source.assigned(binding),
+                cls in family,
             )
-        for call in (*other.calls["register_buffer"], *other.calls["register_parameter"]):
-            if string(argument(call, 0, "name")) == name:
-                found.append((other, argument(call, 1, "tensor")))
-                own += found[-1:] * (other.enclosing(call, cst.ClassDef) in family)
-        for each_name in other.writes.get(name, ()):
-            if isinstance(cls := other.scope(each_name), cst.ClassDef):
-                field = other.parent[each_name]
-                found.append(
-                    (
-                        other,
-                        field.annotation if isinstance(field, cst.AnnAssign) else other.assigned(each_name),
-                    )
-                )
-                own += found[-1:] * (cls in family)
-    return own if family and own else found
 
 
 class Settings:
     def __init__(self, calls: Calls) -> None:
         self.calls = calls
-        self._believed: dict[cst.CSTNode, None] = {}  # in order, with those that are still being asked
-        self._refuted: set[cst.CSTNode] = set()
+        self._beliefs = Beliefs()
 
     def holds(self, source: Source, node: cst.CSTNode | None) -> bool:
-        """A value that depends on itself is believed meanwhile. What rests on a wrong belief is dropped."""
-        if node is None or node in self._refuted:
-            return False
-        if node in self._believed:
-            return True
-        earlier, is_so = len(self._believed), False
-        self._believed[node] = None
-        try:
-            is_so = self._holds(source, node)
-        finally:
-            while not is_so and len(self._believed) > earlier:
-                self._believed.popitem()
-        if not is_so:
-            self._refuted.add(node)
-        return is_so
+        return node is not None and self._beliefs.hold(node, lambda: self._holds(source, node))
 
     def _holds(self, source: Source, node: cst.CSTNode) -> bool:
-        if isinstance(node, _LITERALS) or is_metadata(source, node):
+        if isinstance(node, _LITERALS) or metadata_of(source, node):
             return True
         if isinstance(node, cst.Annotation):
             return bool(_SCALAR_TYPE.fullmatch(source.plain(node.annotation)))
@@ -126,7 +142,7 @@ class Settings:
             return self.holds(source, node.left) and self.holds(source, node.right)
         if isinstance(node, cst.Comparison):
             parts = (node.left, *(each.comparator for each in node.comparisons))
-            return is_none_test(node) or all(self.holds(source, each) for each in parts)
+            return _is_none_test(node) or all(self.holds(source, each) for each in parts)
         if isinstance(node, cst.Tuple):
             return all(self.holds(source, each.value) for each in node.elements)
         return isinstance(node, cst.UnaryOperation) and self.holds(source, node.expression)
@@ -156,7 +172,7 @@ class Settings:
         if isinstance(statement, cst.Assign) and source.scope(binding) is source.scope(statement):
             is_size = re.search(r"(size|shape|resolution)$", source.plain(statement.value))
             return not isinstance(outer, cst.StarredElement) and bool(
-                is_size or is_metadata(source, statement.value)
+                is_size or metadata_of(source, statement.value)
             )
         if source.imported(binding):
             name = source.imported(binding).rpartition(".")[2]
@@ -209,7 +225,7 @@ class Settings:
         return bool(names.fullmatch(param.name.value) or (given and all(self.holds(*each) for each in given)))
 
 
-def is_none_test(node: cst.CSTNode) -> bool:
+def _is_none_test(node: cst.CSTNode) -> bool:
     if not (isinstance(node, cst.Comparison) and len(node.comparisons) == 1):
         return False
     (only,) = node.comparisons

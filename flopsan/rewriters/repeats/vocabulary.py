@@ -29,6 +29,14 @@ WIDENED = _words(
     """exp expm1 log log2 log10 log1p pow rsqrt reciprocal sum prod cumsum cumprod softmax log_softmax norm
     normalize cdist tan acos asin sinh cosh softplus polar interpolate pad inverse inv pinv fft rfft irfft"""
 )
+# By the name of libcst's class, those that run one of the above.
+OPERATORS = {
+    "MatrixMultiply": "matmul",
+    "MatrixMultiplyAssign": "matmul",
+    "Power": "pow",
+    "PowerAssign": "pow",
+    "Divide": "reciprocal",
+}
 SEVERAL = _words("meshgrid chunk split unbind broadcast_tensors sort topk")
 # The same arguments give the same result, and nothing else happens.
 DETERMINISTIC = (

@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 import libcst as cst
 
 from flopsan.rewriters.flow import is_mutated, value_of
+from flopsan.rewriters.loops.variables import Loop
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Statement, Unsafe, dotted, integer, last_name, statements, term, walk
 
-Loop = cst.For | cst.While
 Test = Callable[[Source, cst.CSTNode], bool]
 
 _READS_GRADIENTS = re.compile(

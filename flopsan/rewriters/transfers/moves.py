@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import libcst as cst
 
-from flopsan.rewriters.options import with_argument, with_options
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Statement, Unsafe, argument, dotted, integer, last_name, string
 
@@ -73,21 +72,9 @@ def _kinds(source: Source, node: cst.BaseExpression, depth: int = 0) -> set[str]
     return set().union(*(each or {""} for each in found))
 
 
-def is_asked(source: Source, node: cst.CSTNode, lines: Collection[int]) -> bool:
-    return any(source.line(node) <= line <= source.end_line(node) for line in lines)
-
-
 def require_one_stream(source: Source) -> None:
     if re.search(r"\bStream\(|\.stream\(|set_stream\(", source.text):
         raise Unsafe("The file uses several CUDA streams, which may rely on this copy to wait for the GPU.")
-
-
-def with_keyword(source: Source, call: cst.Call, key: str, value: str) -> cst.Call:
-    if argument(call, None, key):
-        return cst.ensure_type(with_options(call, [key], key, value), cst.Call)
-    if call.args:
-        return with_argument(source, call, key, value)
-    return call.with_changes(args=cst.ensure_type(cst.parse_expression(f"f({key}={value})"), cst.Call).args)
 
 
 def method_call(receiver: cst.BaseExpression, code: str) -> cst.BaseExpression:
