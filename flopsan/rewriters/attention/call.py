@@ -102,8 +102,8 @@ def _scale(draft: Draft) -> tuple[str, str | None]:
             code = f"{term(code)} if {condition} else 1.0"
         if how is Extent.NUMBER and len(scales) == 1 and not link.divides:
             return "", f"scale={code}"
-        step = f" {'/' if link.divides else '*'} {term(code)}"
-        folded, numbers = (folded, numbers + step) if how is Extent.NUMBER else (folded + step, numbers)
+        factor = f" {'/' if link.divides else '*'} {term(code)}"
+        folded, numbers = (folded, numbers + factor) if how is Extent.NUMBER else (folded + factor, numbers)
     return folded, "scale=" + f"1.0{numbers}".removeprefix("1.0 * ")
 
 

@@ -16,7 +16,7 @@ from flopsan.rewriters.tensors import operation, shape
 
 FLOAT32_MAX = 3.4e38
 # How far a value is followed through variables; it also ends cycles such as `self.a = self.a * 2`.
-_MOST_STEPS = 12
+_MOST_HOPS = 12
 
 _SIZE_NAME = re.compile(
     r"(\w*_)?(dims?|size|heads?|channels|features|width|embd|depth|hidden)(_\w+)?|d_?(k|q|model|head)|n_?heads?|[dhCDH]|hs|hd"
@@ -41,7 +41,7 @@ def extent(source: Source, node: cst.BaseExpression, depth: int = 0) -> Extent:
 
     if number(node) is not None or dotted(node) == "None":
         return Extent.NUMBER
-    if depth > _MOST_STEPS:
+    if depth > _MOST_HOPS:
         return Extent.ANY
     if isinstance(node, cst.BinaryOperation):
         if isinstance(node.operator, cst.FloorDivide):
@@ -93,7 +93,7 @@ def _variable_extent(source: Source, node: cst.BaseExpression, depth: int) -> Ex
 
 def may_be_number(source: Source, node: cst.BaseExpression | None, depth: int = 0) -> bool:
     """Whether the source shows a way for it to be a plain number, as in `mask if masked else 0`."""
-    if node is None or dotted(node) == "None" or depth > _MOST_STEPS:
+    if node is None or dotted(node) == "None" or depth > _MOST_HOPS:
         return False
     choices: list[cst.BaseExpression | None] = [*(source.values(node) or ())]
     if isinstance(node, cst.IfExp):
@@ -109,7 +109,7 @@ def may_be_number(source: Source, node: cst.BaseExpression | None, depth: int = 
 
 def constant(source: Source, node: cst.BaseExpression | None, depth: int = 0) -> float | None:
     """The value of a number, or of a tensor that holds one number throughout."""
-    if node is None or depth > _MOST_STEPS:
+    if node is None or depth > _MOST_HOPS:
         return None
     if (literal := number(node)) is not None:
         return literal
@@ -160,7 +160,7 @@ class Triangle:
 
 
 def triangle(source: Source, node: cst.BaseExpression | None, depth: int = 0) -> Triangle | None:
-    if node is None or depth > _MOST_STEPS:
+    if node is None or depth > _MOST_HOPS:
         return None
     if isinstance(node, cst.Name):
         return triangle(source, value_of(source, node), depth + 1)

@@ -15,7 +15,7 @@ from flopsan.rewriters.syntax import Unsafe, dotted, integer, last_name
 _GIVES_THE_MODULE = re.compile(r"to|cuda|cpu|train|eval|float|half|bfloat16|double|values")
 _HOLDS_THE_MODULE = re.compile(r"ModuleList|ModuleDict|deepcopy|compile|reversed|list|\w*clones")
 _ONLY_LOOKS = re.compile(r"len|super|isinstance|print")
-_MOST_STEPS = 16
+_MOST_HOPS = 16
 
 
 def check_discarded(files: Files, source: Source, call: cst.Call, index: int, depth: int = 0) -> None:
@@ -23,7 +23,7 @@ def check_discarded(files: Files, source: Source, call: cst.Call, index: int, de
     outer = source.parent[call]
     if isinstance(outer, cst.Expr):
         return None
-    if isinstance(outer, cst.Return) and depth < _MOST_STEPS:
+    if isinstance(outer, cst.Return) and depth < _MOST_HOPS:
         return _check_callers(files, source, outer, index, depth)
     if _takes_another(source, call, index):
         return None
@@ -48,7 +48,7 @@ def check_only_returned(files: Files, source: Source, read: cst.Name, depth: int
     element = source.parent[read]
     pair = source.parent[element]
     statement = source.parent.get(pair)
-    if not (isinstance(pair, cst.Tuple) and isinstance(statement, cst.Return) and depth < _MOST_STEPS):
+    if not (isinstance(pair, cst.Tuple) and isinstance(statement, cst.Return) and depth < _MOST_HOPS):
         raise Unsafe(f"{place(source, read)} uses them")
     if any(isinstance(each, cst.StarredElement) for each in pair.elements):
         raise Unsafe(f"{place(source, read)} uses them")
@@ -117,7 +117,7 @@ def _calls(files: Files, source: Source, node: cst.CSTNode, depth: int) -> Itera
     if isinstance(outer, cst.Call) and outer.func is node:
         yield source, outer
     elif not (source.is_target(node) or _is_only_looked_at(source, node)):
-        following = _next_holders(files, source, node) if depth < _MOST_STEPS else None
+        following = _next_holders(files, source, node) if depth < _MOST_HOPS else None
         if following is None:
             raise Unsafe(f"{place(source, node)} passes it on to code that may use them")
         for other, holder in following:

@@ -92,14 +92,14 @@ class Draft:
     def fresh(self, name: str) -> str:
         """A variable name that the function does not use yet."""
         source, scope = self.source, self.source.scope(self.chain.last)
-        for candidate in itertools.chain(
+        for free in itertools.chain(
             [name, f"sdpa_{name.removeprefix('attn_')}"], (f"{name}_{n}" for n in itertools.count(2))
         ):
-            uses = (*source.reads.get(candidate, ()), *source.writes.get(candidate, ()))
-            if candidate not in self._taken and not any(source.within(use, scope) for use in uses):
+            uses = (*source.reads.get(free, ()), *source.writes.get(free, ()))
+            if free not in self._taken and not any(source.within(use, scope) for use in uses):
                 break
-        self._taken.add(candidate)
-        return candidate
+        self._taken.add(free)
+        return free
 
     def is_conditional(self, link: Link) -> bool:
         return self.source.block(link.at) is not self.source.block(self.chain.last)

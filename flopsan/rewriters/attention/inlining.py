@@ -41,22 +41,24 @@ def inlinings(files: Files) -> Iterator[Inlined]:
     source = files.source
     whole = {source.scope(chain.last) for chain in chains(source)}
     functions = source.all(cst.FunctionDef)
-    steps = {each.name.value: _steps(source, each) for each in functions if each not in whole}
+    holds = {each.name.value: _has_attention(source, each) for each in functions if each not in whole}
+    names = [name for name, has in holds.items() if has]
     for index, caller in enumerate(functions):
         if caller in whole:
             continue
         current, parts = source, list[str]()
-        while len(parts) < _MOST_CALLS and (step := _inline_one(Files(current), index, steps)):
-            parts.append(step[0])
-            current = Source(cst.parse_module(step[1].bytes), source.file, project=source.project)
+        while len(parts) < _MOST_CALLS and (inlined := _inline_one(Files(current), index, names)):
+            name, module = inlined
+            parts.append(name)
+            current = Source(cst.parse_module(module.bytes), source.file, project=source.project)
             inner = current.all(cst.FunctionDef)[index]
             if any(current.scope(chain.last) is inner for chain in chains(current)):
                 yield Inlined(caller, [each for each in functions if each.name.value in parts], current)
                 break
 
 
-def _steps(source: Source, function: cst.FunctionDef) -> bool:
-    """Whether it has a step of attention in it."""
+def _has_attention(source: Source, function: cst.FunctionDef) -> bool:
+    """Whether it has a product, a mask or a softmax in it."""
     return any(
         output_products(source, node)
         or (
@@ -67,10 +69,10 @@ def _steps(source: Source, function: cst.FunctionDef) -> bool:
     )
 
 
-def _inline_one(files: Files, index: int, steps: dict[str, bool]) -> tuple[str, cst.Module] | None:
+def _inline_one(files: Files, index: int, names: list[str]) -> tuple[str, cst.Module] | None:
     source = files.source
     caller = source.all(cst.FunctionDef)[index]
-    for call in (call for name, has in steps.items() if has for call in source.calls[name]):
+    for call in (call for name in names for call in source.calls[name]):
         if source.scope(call) is not caller:
             continue
         name = last_name(call.func)

@@ -19,10 +19,10 @@ from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name, walk
 from flopsan.rewriters.transfers.moves import (
     Move,
-    method_call,
     move_of,
     moves,
     require_one_stream,
+    with_method,
 )
 from flopsan.rewriters.transfers.origins import Origins
 from flopsan.rewriters.transfers.variables import reaching
@@ -165,7 +165,7 @@ def _edit(source: Source, move: Move, origins: Origins) -> Edit:
         # MPS may still read a source that has been freed.
         call = with_keyword(source, call, "non_blocking", f"{has_cuda}()" if "mps" in move.kinds else "True")
     if pins and not has_cuda:
-        call = call.with_changes(func=call.func.with_changes(value=method_call(move.operand, "pin_memory()")))
+        call = call.with_changes(func=call.func.with_changes(value=with_method(move.operand, "pin_memory()")))
     elif pins and (name := dotted(move.operand)):
         operand = cst.parse_expression(f"({name}.pin_memory() if {has_cuda}() else {name})")
         call = call.with_changes(func=call.func.with_changes(value=operand))

@@ -21,10 +21,10 @@ from flopsan.rewriters.tensors import operation
 from flopsan.rewriters.transfers.moves import (
     Move,
     comments_on,
-    method_call,
     move_of,
     replaced,
     unwrapped,
+    with_method,
 )
 from flopsan.rewriters.transfers.variables import (
     between,
@@ -230,7 +230,7 @@ def _without_move(
         left = move.call.with_changes(func=move.call.func.with_changes(value=operand), args=args)
     else:
         left = unwrapped(source, move.call, operand)
-    return method_call(left, "contiguous()") if strided else left
+    return with_method(left, "contiguous()") if strided else left
 
 
 REWRITE = Rewrite(

@@ -41,7 +41,7 @@ _RUNS_ONCE = re.compile(r"_*(init|post_init|setup|reset_parameters)\w*")
 
 def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
     trial = _Sites(source, lines, Calls(source))
-    scopes = [each for each in source.all(cst.FunctionDef) if _is_candidate(source, each)]
+    scopes = [each for each in source.all(cst.FunctionDef) if _may_be_cached(source, each)]
     asked = [each for each in scopes if not lines or source.covers(each, lines)]
     # A builder is best cached by its caller, together with whatever the caller does to its result.
     for _ in range(3):
@@ -56,7 +56,7 @@ def find(source: Source, lines: Collection[int]) -> Iterator[Edit | Refusal]:
             yield from sites.decorated(scope) or sites.within(scope)
 
 
-def _is_candidate(source: Source, function: cst.FunctionDef) -> bool:
+def _may_be_cached(source: Source, function: cst.FunctionDef) -> bool:
     name = function.name.value
     return not (_RUNS_ONCE.fullmatch(name) or _is_cached(source, function.body))
 

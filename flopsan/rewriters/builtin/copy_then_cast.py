@@ -18,10 +18,10 @@ from flopsan.rewriters.syntax import Unsafe, argument, dotted, last_name
 from flopsan.rewriters.transfers.moves import (
     Move,
     comments_on,
-    method_call,
     move_of,
     replaced,
     unwrapped,
+    with_method,
 )
 from flopsan.rewriters.transfers.variables import (
     local_value,
@@ -126,7 +126,7 @@ def _upload(source: Source, move: Move) -> Edit:
     arguments = (
         f"{f'{e.keyword.value}=' if e.keyword else ''}{source.code(e.value)}" for e in move.call.args
     )
-    moved = method_call(narrow, f"{move.method}({', '.join(arguments)})")
+    moved = with_method(narrow, f"{move.method}({', '.join(arguments)})")
     nodes: dict[cst.CSTNode, cst.CSTNode] = {
         cast: cast.with_changes(func=cast.func.with_changes(value=moved))
     }
@@ -175,11 +175,11 @@ def _download(source: Source, cast: cst.Call) -> Edit:
     _require_unchanged(source, chain[-1], cast)
     narrowed = replaced(wide, nodes)
     if "numpy" in names:
-        nodes[cast] = method_call(narrowed, "byte().cpu().numpy()").with_changes(
+        nodes[cast] = with_method(narrowed, "byte().cpu().numpy()").with_changes(
             lpar=cast.lpar, rpar=cast.rpar
         )
     else:
-        nodes[cast] = method_call(cast.with_changes(func=cast.func.with_changes(value=narrowed)), "cpu()")
+        nodes[cast] = with_method(cast.with_changes(func=cast.func.with_changes(value=narrowed)), "cpu()")
     return Edit(
         source.line(chain[-1]),
         source.end_line(cast),

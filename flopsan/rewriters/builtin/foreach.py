@@ -44,13 +44,13 @@ def _loop(source: Source, loop: cst.For) -> Edit | None:
     turn, (torch, imports) = Turn(source, loop), source.spell("torch", loop)
     formulas = Formulas(turn.varies, lambda node: node, torch, source.option == AS_WRITTEN)
     found = without_idle_copies(turn, list(updates(turn, formulas)))
-    found = [each for each in found if each.reduction or turn.varies(each.steps[0].target)]
+    found = [each for each in found if each.reduction or turn.varies(each.ops[0].target)]
     if not found:
         return None
     require_independent(turn, found, formulas)
     batches: list[Batch] = []
-    for run in _runs(turn, found):
-        batches.append(Batch(turn, run, torch, batches))
+    for group in _adjacent(turn, found):
+        batches.append(Batch(turn, group, torch, batches))
     lists = [name for batch in batches for name in batch.lists]
     after = [line for batch in batches for line in batch.after()]
     span = source.line(loop), source.end_line(loop)
@@ -64,17 +64,17 @@ def _loop(source: Source, loop: cst.For) -> Edit | None:
     return Edit(*span, _REASON, replaced, before={loop: [made]}, after={loop: after}, imports=imports)
 
 
-def _runs(turn: Turn, found: Sequence[Update]) -> list[list[Update]]:
+def _adjacent(turn: Turn, found: Sequence[Update]) -> list[list[Update]]:
     """Updates that follow one another share their lists."""
-    runs: list[list[Update]] = []
+    groups: list[list[Update]] = []
     for update in found:
         block = statements(turn.source.block(update.statements[0]))
         above = block[: block.index(update.statements[0])][-1:]
-        if runs and above == [runs[-1][-1].statements[-1]]:
-            runs[-1].append(update)
+        if groups and above == [groups[-1][-1].statements[-1]]:
+            groups[-1].append(update)
         else:
-            runs.append([update])
-    return runs
+            groups.append([update])
+    return groups
 
 
 def _as_comprehension(turn: Turn, batches: Sequence[Batch]) -> str | None:

@@ -14,10 +14,10 @@ import libcst as cst
 
 from flopsan.rewriters.edits import Edit, Refusal
 from flopsan.rewriters.engine import Rewrite
-from flopsan.rewriters.optimizers.gates import open_to_the_cpu, switches
 from flopsan.rewriters.optimizers.groups import MANY_GROUPS, merged_groups
 from flopsan.rewriters.optimizers.hazards import check_parameters, check_what_a_run_would_show
 from flopsan.rewriters.optimizers.site import FUSED, Site, sites
+from flopsan.rewriters.optimizers.switches import open_to_the_cpu, switches
 from flopsan.rewriters.options import Holder, entries, with_argument, with_defaults, with_options
 from flopsan.rewriters.origins import Files, names_of
 from flopsan.rewriters.source import Source

@@ -29,14 +29,14 @@ from flopsan.rewriters.transfers.accumulation import (
     reached,
 )
 
-HELPER = "_sync_gradients"
+_SYNC = "_sync_gradients"
 _DEFINITION = '''\
-def {helper}(model, enabled):
+def {name}(model, enabled):
     """Unless enabled, DDP leaves each rank's gradients to accumulate, and sends nothing."""
     return {nothing}() if enabled or not hasattr(model, "no_sync") else model.no_sync()'''
 _COMMENT = "# The ranks need to average their gradients only before the optimizer steps."
 _MODEL_NAME = re.compile(r"(^|_)(model|net|network|ddp|module)(_|$)", re.I)
-_DECIDES = re.compile(rf"no_sync|require_backward_grad_sync|accumulate|{HELPER}")
+_DECIDES = re.compile(rf"no_sync|require_backward_grad_sync|accumulate|{_SYNC}")
 _HAZARDS = {
     rb"static_graph\s*=\s*(?!False)|_set_static_graph": "DDP's static graph fails under no_sync().",
     rb"FullySharded|fully_shard|(?i:deepspeed)": "A sharded model would hold all its gradients.",
@@ -77,9 +77,9 @@ def _edit(source: Source, loop: Loop, other_lines: list[int]) -> Edit:
     if _is_ddp(source, value_of(source, model)) and " if " not in last.condition:
         header = f"with {nothing}() if {last.condition} else {name}.no_sync():"
     else:
-        header = f"with {HELPER}({name}, {last.condition}):"
-        if not any(each.name.value == HELPER for each in source.all(cst.FunctionDef)):
-            definitions = [_DEFINITION.format(helper=HELPER, nothing=nothing)]
+        header = f"with {_SYNC}({name}, {last.condition}):"
+        if not any(each.name.value == _SYNC for each in source.all(cst.FunctionDef)):
+            definitions = [_DEFINITION.format(name=_SYNC, nothing=nothing)]
     return Edit(
         source.line(body[start]),
         source.end_line(body[end]),

@@ -29,7 +29,7 @@ _POSITIONS = (
 _KNOWN_DATASETS = re.compile(
     r"torch\.utils\.data\.(\w+\.)?TensorDataset|(torch(vision|audio)\.)?datasets\.[\w.]+"
 )
-_MOST_STEPS = 6
+_MOST_HOPS = 6
 
 Given = tuple[Source, cst.BaseExpression]
 
@@ -89,7 +89,7 @@ class Loader:
         return list(dict.fromkeys(ends))
 
     def _ends(self, source: Source, node: cst.BaseExpression, depth: int) -> Iterator[Given]:
-        earlier = list(self._earlier(source, node)) if depth < _MOST_STEPS else []
+        earlier = list(self._earlier(source, node)) if depth < _MOST_HOPS else []
         if not earlier:
             yield source, node
         for other, value in earlier:
@@ -162,7 +162,7 @@ class Loader:
                         inner.append((own, call))
                     elif key in keys_of(outer) and (value := own.assigned(outer)):
                         yield own, value
-        for other, value in inner if depth < _MOST_STEPS else ():
+        for other, value in inner if depth < _MOST_HOPS else ():
             yield from self._entry(other, value, key, depth + 1)
 
 

@@ -1,4 +1,4 @@
-"""The code for a run of updates: the lists that the loop fills, and the calls that follow it."""
+"""The code for adjacent updates: the lists that the loop fills, and the calls that follow it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ast
 import re
 from collections.abc import Sequence
 
-from flopsan.rewriters.loops.formulas import AS_WRITTEN, Formulas, Step, path, with_lerp
+from flopsan.rewriters.loops.formulas import AS_WRITTEN, Formulas, InPlace, path, with_lerp
 from flopsan.rewriters.loops.kinds import seen_dtypes
 from flopsan.rewriters.loops.norms import norm_in
 from flopsan.rewriters.loops.turns import Turn, is_access, printed
@@ -26,9 +26,9 @@ _NARROW = {"c10::BFloat16", "c10::Half"}
 
 
 class Batch:
-    def __init__(self, turn: Turn, run: Sequence[Update], torch: str, earlier: Sequence[Batch]) -> None:
-        self._turn, self._source, self._run, self._torch = turn, turn.source, run, torch
-        self.statements = [statement for update in run for statement in update.statements]
+    def __init__(self, turn: Turn, updates: Sequence[Update], torch: str, earlier: Sequence[Batch]) -> None:
+        self._turn, self._source, self._updates, self._torch = turn, turn.source, updates, torch
+        self.statements = [statement for update in updates for statement in update.statements]
         self.lists: dict[str, str] = {}  # each one's element
         self._names: dict[str, str] = {}  # by the element's path
         self._taken = [name for batch in earlier for name in batch.lists]
@@ -38,25 +38,25 @@ class Batch:
             if not turn.excludes(batch.statements[-1], self.statements[0])
             for target in batch.changed
         ]
-        if any(update.rebinds for batch in (*earlier, self) for update in batch._run) and (
-            self.changed or len(run) > 1
+        if any(update.rebinds for batch in (*earlier, self) for update in batch._updates) and (
+            self.changed or len(updates) > 1
         ):
             raise Unsafe("A tensor is replaced by a new one, and is then used again in the same turn.")
         self._formulas = Formulas(turn.varies, self._listed, torch, turn.source.option == AS_WRITTEN)
-        self.has_fallback = any(may_hold_integers(turn, update) for update in run)
-        if self.has_fallback and len(run) > 1:
+        self.has_fallback = any(may_hold_integers(turn, update) for update in updates)
+        if self.has_fallback and len(updates) > 1:
             raise Unsafe("Some of these tensors may be integers, which need a path of their own.")
         self._calls: list[str] = []
-        steps: list[Step] = []
-        for update in run:
+        ops: list[InPlace] = []
+        for update in updates:
             if update.reduction:
-                self._write(steps)
+                self._write(ops)
                 self._calls.append(self._reduced(*update.reduction))
-                steps = []
+                ops = []
             else:
                 self._require_fit(update)
-                steps += update.steps
-        self._write(steps)
+                ops += update.ops
+        self._write(ops)
 
     def inside(self) -> list[str]:
         appends = [f"{name}.append({element})" for name, element in self.lists.items()]
@@ -73,21 +73,21 @@ class Batch:
         calls = under(f"with {context}:", self._calls) if context else self._calls
         return under(f"if {next(iter(self.lists))}:", calls)
 
-    def _write(self, steps: Sequence[Step]) -> None:
-        steps = with_lerp(steps) if steps and not self._formulas.as_written and self._can_lerp() else steps
-        rebinds, value = self._run[0].rebinds, None
-        for step in steps:
-            for scalar in (*step.operands, *step.keywords.values()):
+    def _write(self, ops: Sequence[InPlace]) -> None:
+        ops = with_lerp(ops) if ops and not self._formulas.as_written and self._can_lerp() else ops
+        rebinds, value = self._updates[0].rebinds, None
+        for op in ops:
+            for scalar in (*op.operands, *op.keywords.values()):
                 if not self._turn.varies(scalar):
                     self._turn.require_scalar(scalar)
             is_narrow = _NARROW & seen_dtypes(self._source, self._turn.loop)
-            if step.name == "mul" and is_narrow and self._source.seen.device == "cpu":
+            if op.name == "mul" and is_narrow and self._source.seen.device == "cpu":
                 raise Unsafe("On the CPU, `_foreach_mul_` would round the factor itself to 16 bits.")
             if rebinds:
-                value = self._formulas.call(step, value or self._listed(step.target))
+                value = self._formulas.call(op, value or self._listed(op.target))
             else:
-                self._calls.append(printed(self._source, self._formulas.call(step)))
-                self.changed.append(step.target)
+                self._calls.append(printed(self._source, self._formulas.call(op)))
+                self.changed.append(op.target)
         if rebinds and value:
             self._calls += self._stored(rebinds, value)
             self.changed.append(rebinds)
@@ -147,7 +147,7 @@ class Batch:
         return name
 
     def _require_fit(self, update: Update) -> None:
-        target = update.steps[0].target
+        target = update.ops[0].target
         if not is_access(target):
             raise Unsafe(f"`{ast.unparse(target)}` may be a copy, and not the tensor itself.")
         origin = self._turn.origin(target)
@@ -156,8 +156,8 @@ class Batch:
 
     def _can_lerp(self) -> bool:
         """`lerp` wants one dtype, and turns an infinite buffer into NaN."""
-        updates = [each for each in self._run if each.steps]
-        if not all(is_parameter(self._turn, each) for each in updates):
+        in_place = [each for each in self._updates if each.ops]
+        if not all(is_parameter(self._turn, each) for each in in_place):
             may_be_counts = ".float()" in self._source.text and "floating_point" not in self._source.text
             if self._source.is_in_project(_INFINITE) or (may_be_counts and not self.has_fallback):
                 return False

@@ -29,7 +29,7 @@ _ONE = ast.Constant(1)
 
 
 @dataclass(frozen=True)
-class Step:
+class InPlace:
     """`target.name_(*operands, **keywords)`."""
 
     name: str
@@ -53,11 +53,11 @@ class Formulas:
     torch: str
     as_written: bool  # whether to keep each rounding of the old code, at the price of more calls
 
-    def method_steps(self, call: ast.expr) -> list[Step]:
+    def method_ops(self, call: ast.expr) -> list[InPlace]:
         """Of a chain such as `x.mul_(a).add_(y, alpha=b)`; empty if it is no such chain."""
         if not (isinstance(call, ast.Call) and isinstance(method := call.func, ast.Attribute)):
             return []
-        name, earlier = method.attr[:-1], self.method_steps(method.value)
+        name, earlier = method.attr[:-1], self.method_ops(method.value)
         if not method.attr.endswith("_") or name not in (*_OPERANDS, "clamp", "clip"):
             return []
         target, operands = earlier[0].target if earlier else method.value, call.args
@@ -67,28 +67,28 @@ class Formulas:
             sides = [
                 side for side in ("min", "max") if side in bounds and ast.unparse(bounds[side]) != "None"
             ]
-            return [*earlier, *(Step(f"clamp_{side}", target, [bounds[side]]) for side in sides)]
+            return [*earlier, *(InPlace(f"clamp_{side}", target, [bounds[side]]) for side in sides)]
         if name == "lerp" and "weight" in keywords:
             operands = [*operands, keywords.pop("weight")]
         if name in ("add", "sub", "addcmul", "addcdiv") and len(operands) == len(_OPERANDS[name]) + 1:
             # torch once took the factor first.
             keywords["alpha" if len(name) == 3 else "value"], *operands = operands
         if name in ("add", "sub") and len(operands) == 1 and not keywords:
-            return [*earlier, *self.binary_steps(target, name, operands[0])]
-        if name == "copy" and len(operands) == 1 and (steps := self.assignment_steps(target, operands[0])):
-            return [*earlier, *steps]
-        return [*earlier, Step(name, target, operands, keywords)]
+            return [*earlier, *self.binary_ops(target, name, operands[0])]
+        if name == "copy" and len(operands) == 1 and (ops := self.assignment_ops(target, operands[0])):
+            return [*earlier, *ops]
+        return [*earlier, InPlace(name, target, operands, keywords)]
 
-    def binary_steps(self, target: ast.expr, op: str | ast.operator, value: ast.expr) -> list[Step]:
+    def binary_ops(self, target: ast.expr, op: str | ast.operator, value: ast.expr) -> list[InPlace]:
         """Of `target += value` and its kin."""
         name = op if isinstance(op, str) else _BINARY.get(type(op), type(op).__name__.lower())
         if name in ("add", "sub") and not self.as_written:
             whole = ast.BinOp(target, ast.Add() if name == "add" else ast.Sub(), value)
-            if steps := self.assignment_steps(target, whole):
-                return steps
-        return [Step(name, target, [value])]
+            if ops := self.assignment_ops(target, whole):
+                return ops
+        return [InPlace(name, target, [value])]
 
-    def assignment_steps(self, target: ast.expr, value: ast.expr) -> list[Step]:
+    def assignment_ops(self, target: ast.expr, value: ast.expr) -> list[InPlace]:
         """Of `target = value`, where that is a multiple of `target` plus multiples of other tensors."""
         factors, tensors = dict[str, ast.expr](), dict[str, ast.expr]()
         for factor, tensor in self._terms(value) or ():
@@ -98,15 +98,15 @@ class Formulas:
         own = factors.pop(path(target), None)
         if own is None or any(self.reads(tensors[key], target) for key in factors):
             return []
-        steps = [] if own is _ONE else [Step("mul", target, [_simplified(own)])]
+        ops = [] if own is _ONE else [InPlace("mul", target, [_simplified(own)])]
         for key, factor in factors.items():
             if factor is _ONE:
-                steps.append(Step("add", target, [tensors[key]]))
+                ops.append(InPlace("add", target, [tensors[key]]))
             elif self.as_written:
-                steps.append(Step("add", target, [ast.BinOp(tensors[key], ast.Mult(), factor)]))
+                ops.append(InPlace("add", target, [ast.BinOp(tensors[key], ast.Mult(), factor)]))
             else:
-                steps.append(Step("add", target, [tensors[key]], {"alpha": factor}))
-        return steps
+                ops.append(InPlace("add", target, [tensors[key]], {"alpha": factor}))
+        return ops
 
     def reads(self, node: ast.AST, tensor: ast.expr) -> bool:
         """Whether an expression uses the values of a tensor."""
@@ -142,22 +142,22 @@ class Formulas:
                 return self._terms(inner)
         return [(_ONE, node)]
 
-    def call(self, step: Step, first: ast.expr | None = None) -> ast.expr:
+    def call(self, op: InPlace, first: ast.expr | None = None) -> ast.expr:
         """The in-place call on the targets' list; or given `first`, the call that makes new tensors."""
-        kinds = _OPERANDS.get(step.name)
-        allowed = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}.get(step.name)
-        if kinds is None or len(kinds) != len(step.operands) or set(step.keywords) - {allowed}:
-            raise Unsafe(f"torch has no `_foreach_` form of this `{step.name}`.")
-        given = [*zip(kinds, step.operands, strict=True), *(("s", each) for each in step.keywords.values())]
+        kinds = _OPERANDS.get(op.name)
+        allowed = {"add": "alpha", "sub": "alpha", "addcmul": "value", "addcdiv": "value"}.get(op.name)
+        if kinds is None or len(kinds) != len(op.operands) or set(op.keywords) - {allowed}:
+            raise Unsafe(f"torch has no `_foreach_` form of this `{op.name}`.")
+        given = [*zip(kinds, op.operands, strict=True), *(("s", each) for each in op.keywords.values())]
         for kind, operand in given:
             if kind == "s" and self.varies(operand):
                 raise Unsafe(f"`{ast.unparse(operand)}` differs from tensor to tensor.")
-            if (kind == "t" or (kind == "?" and step.keywords)) and not self.varies(operand):
+            if (kind == "t" or (kind == "?" and op.keywords)) and not self.varies(operand):
                 raise Unsafe(f"`{ast.unparse(operand)}` is not a tensor of each turn.")
         return ast.Call(
-            ast.Name(f"{self.torch}._foreach_{step.name}{'' if first else '_'}"),
-            [first or self.listed(step.target), *map(self.values, step.operands)],
-            [ast.keyword(name, value) for name, value in step.keywords.items()],
+            ast.Name(f"{self.torch}._foreach_{op.name}{'' if first else '_'}"),
+            [first or self.listed(op.target), *map(self.values, op.operands)],
+            [ast.keyword(name, value) for name, value in op.keywords.items()],
         )
 
     def values(self, node: ast.expr) -> ast.expr:
@@ -168,29 +168,29 @@ class Formulas:
             case ast.BinOp(left, ast.Add() | ast.Mult() as op, right) if not self.varies(left):
                 return self.values(ast.BinOp(right, op, left))
             case ast.BinOp(left, op, right) if type(op) in _BINARY and self.varies(left):
-                return self.call(Step(_BINARY[type(op)], left, [right]), self.values(left))
+                return self.call(InPlace(_BINARY[type(op)], left, [right]), self.values(left))
             case ast.Call(func=ast.Attribute(ast.Name(module), name), args=[inner], keywords=[]):
                 if module == self.torch and name in _UNARY:
-                    return self.call(Step(name, inner), self.values(inner))
+                    return self.call(InPlace(name, inner), self.values(inner))
         if isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):
             # An in-place method of a temporary, as in `v.sqrt().add_(eps)`, changes nothing else.
             name = method.attr.removesuffix("_") if _is_arithmetic(method.value) else method.attr
             if name in _OPERANDS and self.varies(method.value):
                 keywords = {each.arg or "": each.value for each in node.keywords}
-                return self.call(Step(name, method.value, node.args, keywords), self.values(method.value))
+                return self.call(InPlace(name, method.value, node.args, keywords), self.values(method.value))
         return self.listed(node)
 
 
-def with_lerp(steps: Sequence[Step]) -> list[Step]:
+def with_lerp(ops: Sequence[InPlace]) -> list[InPlace]:
     """`x *= a; x += b * y` is one pass over memory where `a + b` is 1."""
-    merged: list[Step] = []
-    for step in steps:
-        last, weight = merged[-1] if merged else step, step.keywords.get("alpha")
-        is_pair = (last.name, step.name) == ("mul", "add") and path(last.target) == path(step.target)
+    merged: list[InPlace] = []
+    for op in ops:
+        last, weight = merged[-1] if merged else op, op.keywords.get("alpha")
+        is_pair = (last.name, op.name) == ("mul", "add") and path(last.target) == path(op.target)
         if is_pair and weight and math.isclose(_sample(last.operands[0]) + _sample(weight), 1, abs_tol=1e-12):
-            merged[-1] = Step("lerp", step.target, [*step.operands, weight])
+            merged[-1] = InPlace("lerp", op.target, [*op.operands, weight])
         else:
-            merged.append(step)
+            merged.append(op)
     return merged
 
 

@@ -77,7 +77,7 @@ def _require_blind(
     parts += [
         each for each in stored if each and not (isinstance(each, cst.Name) and isinstance(later, cst.Assign))
     ]
-    targets = [step.target for step in update.steps]
+    targets = [op.target for op in update.ops]
     targets += [value for each in targets if isinstance(each, ast.Name) for value in turn.assigned(each.id)]
     for part in parts:
         if any(formulas.reads(turn.resolved(parsed(source, part)), each) for each in targets):

@@ -24,12 +24,12 @@ _REAL = re.compile(r"(?i)loss|mean|norm|float|double|nll|mse|entropy|criterion")
 _COUNT = re.compile(
     r"(?i)size|steps?|accum|count|batch|^(n|b|bs|bsz)$|^n(um)?_|weight|scale|alpha|beta|decay"
 )
-_MOST_DEPTH = 12
+_MOST_HOPS = 12
 
 
 def is_tensor(source: Source, node: cst.BaseExpression | None, depth: int = 0) -> bool:
     """Whether the source shows it to be one. A list of tensors, a number or an array is none."""
-    if node is None or depth > _MOST_DEPTH:
+    if node is None or depth > _MOST_HOPS:
         return False
     if isinstance(node, cst.Name):
         return _holds_tensor(source, node, depth + 1)
@@ -89,7 +89,7 @@ def _operands(node: cst.BaseExpression) -> Iterator[cst.BaseExpression]:
 
 def number_kind(source: Source, node: cst.BaseExpression | None, depth: int = 0) -> str:
     """ "int" or "float" for a tensor's elements; empty if the source does not show it."""
-    if node is None or depth > _MOST_DEPTH:
+    if node is None or depth > _MOST_HOPS:
         return ""
     if isinstance(node, cst.Comparison):
         return "int"
@@ -112,7 +112,7 @@ def is_number(source: Source, node: cst.BaseExpression, depth: int = 0) -> bool:
     """Whether it is a Python number: a literal, a size, or a setting that is named like one."""
     if number(node) is not None:
         return True
-    if depth > _MOST_DEPTH or is_tensor(source, node):
+    if depth > _MOST_HOPS or is_tensor(source, node):
         return False
     if isinstance(node, cst.BinaryOperation):
         return all(is_number(source, each, depth + 1) for each in _operands(node))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import libcst as cst
 
-from flopsan.rewriters.loops.formulas import Formulas, Step, path
+from flopsan.rewriters.loops.formulas import Formulas, InPlace, path
 from flopsan.rewriters.loops.norms import norm_in
 from flopsan.rewriters.loops.turns import Turn, parsed, substituted
 from flopsan.rewriters.loops.variables import gradients_off, mentions
@@ -22,7 +22,7 @@ _MAKES_ITS_OWN = re.compile(r"clone\(|deepcopy|_like\(|^(\{\}|\[\]|dict\(\)|Orde
 @dataclass(frozen=True)
 class Update:
     statements: Sequence[Statement]  # with those that only work out its operands
-    steps: Sequence[Step] = ()
+    ops: Sequence[InPlace] = ()
     overwrites: bool = False  # so it would also have worked on integers
     rebinds: ast.expr | None = None  # what is given a new tensor, where the old one must stay as it is
     reduction: tuple[str, ast.expr] | None = None  # a sum or a list of norms, and its term
@@ -45,8 +45,8 @@ def _update(turn: Turn, formulas: Formulas, statement: Statement) -> Update | No
         match value:
             case ast.Call(func=ast.Attribute(holder, "append"), args=[term]) if not turn.varies(holder):
                 return Update(own, reduction=(ast.unparse(holder), term)) if norm_in(term) else None
-        steps = formulas.method_steps(value)
-        return Update(own, steps, overwrites=".copy_(" in ast.unparse(value)) if steps else None
+        ops = formulas.method_ops(value)
+        return Update(own, ops, overwrites=".copy_(" in ast.unparse(value)) if ops else None
     if isinstance(statement, cst.AugAssign):
         target = turn.resolved(parsed(source, statement.target))
         op = ast.parse(f"a {source.module.code_for_node(statement.operator).strip()} b").body[0]
@@ -54,7 +54,7 @@ def _update(turn: Turn, formulas: Formulas, statement: Statement) -> Update | No
         if isinstance(statement.target, cst.Name) and isinstance(op.op, ast.Add) and norm_in(value):
             return Update(own, reduction=(statement.target.value, value))
         is_counter = isinstance(value, ast.Constant) and isinstance(op.op, ast.Add)
-        return None if is_counter else Update(own, formulas.binary_steps(target, op.op, value))
+        return None if is_counter else Update(own, formulas.binary_ops(target, op.op, value))
     stored = statement.targets[0].target
     if len(statement.targets) > 1 or not (
         isinstance(stored, cst.Subscript) or last_name(stored) in ("data", "grad")
@@ -65,12 +65,12 @@ def _update(turn: Turn, formulas: Formulas, statement: Statement) -> Update | No
     target = turn.resolved(parsed(source, stored))
     match value:
         case ast.BinOp(left, ast.Div(), right) if path(left) == path(target):
-            steps = formulas.binary_steps(target, "div", right)
+            ops = formulas.binary_ops(target, "div", right)
         case _:
-            steps = formulas.assignment_steps(target, value)
-    if not steps:
+            ops = formulas.assignment_ops(target, value)
+    if not ops:
         return None
-    return Update(own, steps, True, None if _is_sole_owner(turn, stored, statement) else target)
+    return Update(own, ops, True, None if _is_sole_owner(turn, stored, statement) else target)
 
 
 def _with_temporaries(
@@ -132,7 +132,7 @@ def may_hold_integers(turn: Turn, update: Update) -> bool:
 
 def is_parameter(turn: Turn, update: Update) -> bool:
     """As opposed to a buffer, which may be an integer or infinite."""
-    tensors = [each for step in update.steps for each in (step.target, *step.operands)]
+    tensors = [each for op in update.ops for each in (op.target, *op.operands)]
     origins = " ".join([turn.source.plain(turn.loop.iter), *map(turn.origin, tensors)])
     return bool(re.search(r"param|grad", origins)) and not re.search(r"state_dict|buffers", origins)
 
@@ -141,7 +141,7 @@ def without_idle_copies(turn: Turn, found: Sequence[Update]) -> list[Update]:
     """A plain copy gains little, so it is put off only if it must follow another update."""
     kept: list[Update] = []
     for update in found:
-        is_copy = [step.name for step in update.steps] == ["copy"]
+        is_copy = [op.name for op in update.ops] == ["copy"]
         follows = any(not turn.excludes(each.statements[-1], update.statements[-1]) for each in kept)
         if not is_copy or follows or (len(turn.body) == 1 and is_parameter(turn, update)):
             kept.append(replace(update, overwrites=False) if is_copy else update)

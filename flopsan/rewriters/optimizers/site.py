@@ -19,7 +19,7 @@ BATCHED_ONLY = frozenset(("Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSpr
 
 _OPTIMIZER = re.compile(r"torch\.optim\.(?:[a-z]+\.)?(\w+)")
 _UNKNOWN = frozenset([""])
-_MOST_STEPS = 4
+_MOST_HOPS = 4
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def sites(files: Files) -> Iterator[Site]:
 
 def _kinds(files: Files, source: Source, node: cst.BaseExpression | None, depth: int) -> frozenset[str]:
     """The names of torch's optimizers that an expression can stand for, with "" for anything else."""
-    if node is None or depth > _MOST_STEPS:
+    if node is None or depth > _MOST_HOPS:
         return _UNKNOWN
     if name := source.qualified(node):
         match = _OPTIMIZER.fullmatch(name)

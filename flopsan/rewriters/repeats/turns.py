@@ -59,7 +59,7 @@ def thinned(
         for is_chosen, neighbours in itertools.groupby(statements(block), chosen.__contains__):
             if not is_chosen:
                 continue
-            run, loop = list(neighbours), source.parent[block]
+            calls, loop = list(neighbours), source.parent[block]
             counted = counter(source, loop) if isinstance(loop, cst.For) else None
             edit = Edit(0, 0, f"No result depends on it, so once in {period} steps is enough.")
             if counted:
@@ -68,6 +68,6 @@ def thinned(
                 name, (count, imports) = next(names), source.spell("itertools.count", source.module.body[0])
                 test = f"next({name}) % {period} == 0"
                 edit = replace(edit, imports=imports, definitions=[f"{name} = {count}()"])
-            edit = replace(edit, wrapped={(run[0], run[-1]): f"if {test}:"})
-            for site in map(chosen.__getitem__, run):
+            edit = replace(edit, wrapped={(calls[0], calls[-1]): f"if {test}:"})
+            for site in map(chosen.__getitem__, calls):
                 yield replace(edit, line=site.line, end_line=site.end_line, other_lines=site.other_lines)

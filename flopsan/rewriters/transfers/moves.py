@@ -77,7 +77,7 @@ def require_one_stream(source: Source) -> None:
         raise Unsafe("The file uses several CUDA streams, which may rely on this copy to wait for the GPU.")
 
 
-def method_call(receiver: cst.BaseExpression, code: str) -> cst.BaseExpression:
+def with_method(receiver: cst.BaseExpression, code: str) -> cst.BaseExpression:
     """`receiver.code`, where the code is as `to(device).float()`."""
     if not receiver.lpar and not isinstance(receiver, cst.Name | cst.Attribute | cst.Call | cst.Subscript):
         receiver = receiver.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
