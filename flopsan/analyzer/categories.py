@@ -25,10 +25,13 @@ KERNELS = {
     "normalization": r"(batch|layer|group|rms|instance)_?norm|\bbn_|rowwisemoments|gammabeta",
     "pooling": r"pool(?!ed)",
     "indexing": r"index|gather|scatter|embedding|sort|topk|nonzero",
-    "reduction": r"reduce|^triton_(red|per)_|scan",
+    "reduction": r"(?<!_all_)reduce|^triton_(red|per)_|scan",
     "elementwise": r"elementwise|^triton_poi_|multi_tensor_apply|catarray|dropout|subtensorop|fill",
 }
 PRODUCT_KERNELS = ("matmul", "convolution", "attention")
+# Inductor names a pointwise or reducing kernel for the ops around it, as `triton_poi_fused_all_reduce_0`.
+FUSED_AROUND = ("triton_poi_", "triton_red_", "triton_per_")
+_OF_FUSED = {name: each for name, each in KERNELS.items() if name not in ("collective", *PRODUCT_KERNELS)}
 CALLS = {
     "sync": r"synchronize",
     "launch": r"launch",
@@ -48,7 +51,8 @@ def categorize(events: Events) -> Texts:
         by_name = np.zeros(len(names.values), np.int8)
         for code in names.present().tolist():
             name = names.values[code].lower()
-            found = next((each for each, pattern in table.items() if re.search(pattern, name)), "other")
+            own = _OF_FUSED if kind == "kernel" and name.startswith(FUSED_AROUND) else table
+            found = next((each for each, pattern in own.items() if re.search(pattern, name)), "other")
             by_name[code] = CATEGORIES.index(found)
         codes[ids] = by_name[names.codes]
     # A library runs many a convolution as a plain product.

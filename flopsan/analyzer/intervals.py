@@ -54,7 +54,7 @@ def nest(ids: Ids, starts: Int64, ends: Int64) -> Owners:
     parents = np.arange(-1, len(ids) - 1, dtype=np.int32)
     open_ = np.flatnonzero(ends[:-1] <= middles[1:]) + 1
     while open_.size:
-        # Whatever the candidate has ruled out ended before it did, so all of that is passed at once.
+        # Whatever the supposed parent has ruled out ended before it did, so all of that is passed at once.
         parents[open_] = above = parents[parents[open_]]
         open_ = open_[(above != NONE) & (ends[above] <= middles[open_])]
     return Owners(ids.astype(np.int32, copy=False), starts, ends, parents)

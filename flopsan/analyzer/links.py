@@ -55,7 +55,7 @@ def by_thread(events: Events, ids: Ids) -> Iterator[tuple[int, Ids]]:
 
 def main_thread(events: Events) -> int:
     """The thread that runs the job's loop."""
-    tops = (events.kind == "op") & (events.name.pick(events.op).startswith(BACKWARD_NODE) == 0)
+    tops = (events.kind == "op") & ~events.name.pick(events.op).startswith(BACKWARD_NODE)
     for tells in (
         events.kind.isin(("line", "phase")) | events.name.startswith(STEP_MARKER),
         tops,

@@ -46,7 +46,7 @@ def add_ops(
     events, ops = profile.events, profile.events.take(profile.ops)
     times = np.bincount(profile.slices.op + 1, profile.slices.cost_ns, len(events) + 1)[1:]
     flops = np.bincount(events.op + 1, work, len(events) + 1)[1:]
-    candidates = _add_fx_ops(graph, profile)
+    by_signature = _add_fx_ops(graph, profile)
     turns: dict[tuple[Any, ...], int] = defaultdict(int)
     nodes: dict[int, str] = {}
     made: dict[tuple[Any, ...], str] = {}
@@ -58,7 +58,7 @@ def add_ops(
         name, place = name.removeprefix("aten::").removeprefix(BACKWARD_NODE), profile.place(stack)
         key = None
         for signature in ((module, name, place), (module, name, None)):
-            if key is None and phase != "backward" and (options := candidates.get(signature)):
+            if key is None and phase != "backward" and (options := by_signature.get(signature)):
                 # Like ops of one statement take their turns in order; shapes settle it where they can.
                 first = [shape for shape in flat_shapes(shapes) if shape][:1]
                 options = [
@@ -84,7 +84,8 @@ def add_ops(
 
 
 def _add_fx_ops(graph: nx.DiGraph, profile: Profile) -> dict[tuple[str, str, Place | None], list[str]]:
-    candidates: dict[tuple[str, str, Place | None], list[str]] = defaultdict(list)
+    """Returns their nodes by module, name and statement."""
+    by_signature: dict[tuple[str, str, Place | None], list[str]] = defaultdict(list)
     for fx in profile.recording.fx:
         for position, op in enumerate(fx.ops):
             key, module = f"op:{fx.model}:{position}", _module_of(graph, fx, op)
@@ -110,8 +111,8 @@ def _add_fx_ops(graph: nx.DiGraph, profile: Profile) -> dict[tuple[str, str, Pla
             if f"module:{module}" in graph:
                 graph.add_edge(f"module:{module}", key, kind="contains")
             graph.add_edges_from(((f"op:{fx.model}:{each}", key) for each in op.inputs), kind="feeds")
-            candidates[module, name, own].append(key)
-    return candidates
+            by_signature[module, name, own].append(key)
+    return by_signature
 
 
 def _module_of(graph: nx.DiGraph, fx: FxGraph, op: FxOp) -> str:

@@ -18,7 +18,7 @@ import numpy as np
 from flopsan.analyzer.costs import FIRM_NS, Weights
 from flopsan.analyzer.groups import Forest, Groups, combined, joined, positions, totals
 from flopsan.analyzer.phases import COMPILED_REGION, PLUMBING
-from flopsan.analyzer.source import Source
+from flopsan.analyzer.source import Source, Span
 from flopsan.runtime.recording import Recording, Setting
 from flopsan.runtime.schema import DEVICE_KINDS, Events, Samples, Slices, Steps
 from flopsan.runtime.table import NONE, Float64, Ids, Mask
@@ -287,7 +287,7 @@ class Profile:
         )
 
     def text(self, place: Place | None) -> str:
-        return "\n".join(self.source(place.file).lines[place.line - 1 : place.end_line]) if place else ""
+        return self.source(place.file).text(Span(place.line, place.end_line)) if place else ""
 
     def settings(self, name: str) -> list[Setting]:
         return [setting for setting in self.recording.settings if setting.name == name]

@@ -24,7 +24,7 @@ ELEMENT_BYTES = {
 STREAMING = ("elementwise", "softmax", "normalization", "reduction", "matmul", "attention")
 _SAME_SIZE_OUT = ("elementwise", "softmax", "normalization", "attention")
 _PRODUCTS = {"mm": 0, "bmm": 0, "_scaled_mm": 0, "addmm": 1, "baddbmm": 1}  # and where their factors begin
-MOST = 2**62  # more than this comes of a damaged shape
+MOST_WORK = 2**62  # more than this comes of a damaged shape
 
 
 def measure_work(events: Events, forest: Forest) -> None:
@@ -55,7 +55,7 @@ def _each(value: Callable[..., int], *columns: Texts) -> Int64:
     """`value` of every row, worked out once for each distinct one."""
     firsts, numbers = numbered(combined(*(column.codes for column in columns)))
     values = map(value, *(column[firsts].tolist() for column in columns))
-    return np.array([each if NONE <= each < MOST else 0 for each in values], np.int64)[numbers]
+    return np.array([each if NONE <= each < MOST_WORK else 0 for each in values], np.int64)[numbers]
 
 
 def _longest(events: Events, kernels: Ids, owners: Ids) -> tuple[Ids, Ids]:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 
 from flopsan.analyzer.static.code import Code
-from flopsan.rules.claims import failure
+from flopsan.rules.failures import contained
 from flopsan.rules.finding import MOST_RELATED, Finding, Related, finding_id
 from flopsan.rules.rule import CONFIDENCES, Rule, Suspicion
 from flopsan.rules.statements import MOST_LINES
@@ -17,13 +16,10 @@ from flopsan.rules.suppressions import Suppressions
 
 def check_code(code: Code, rules: Sequence[Rule]) -> tuple[list[Finding], list[str], dict[str, str]]:
     """The findings of every confidence, warnings, and by rule, why it failed."""
-    suppressions, findings, failures = Suppressions(code.source), [], {}
+    suppressions, findings, failures = Suppressions(code.source), [], dict[str, str]()
     for rule in rules:
-        try:
-            with contextlib.redirect_stdout(sys.stderr):  # a rule's `print` must not join the JSON
-                findings += _findings(code, rule)
-        except (Exception, SystemExit) as error:
-            failures[rule.name] = failure(rule, error, code.file)
+        with contained(rule, partial(failures.__setitem__, rule.name), code.file):
+            findings += _findings(code, rule)
     shown = [
         each for each in findings if not suppressions.hide(each.rule, each.line or 0, each.end_line or 0)
     ]

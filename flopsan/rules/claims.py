@@ -2,29 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flopsan.analyzer.groups import positions
 from flopsan.analyzer.profile import Place, Profile
+from flopsan.rules.failures import contained
 from flopsan.rules.finding import Finding
 from flopsan.rules.rule import CONFIDENCES, Claim, Rule
-
-
-def failure(rule: Rule, error: BaseException, where: str = "") -> str:
-    """A warning that names a rule which raised, and its own line."""
-    sides = (rule.check, rule.find, rule.modelled, rule.across and rule.across.note)
-    files = {getattr(getattr(side, "__code__", None), "co_filename", "") for side in sides}
-    frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename in files]
-    at = f" ({Path(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
-    return f"The rule {rule.name} failed{where and f' on {where}'}: {type(error).__name__}: {error}{at}."
 
 
 class Claims:
@@ -38,7 +26,7 @@ class Claims:
                 if rule.modelled or rule.explains
             }
         self._found: dict[str, list[Claim]] = {}
-        self._failed: set[str] = set()
+        self._finished: set[str] = set()  # the rules whose run sides have run, and did not fail
         self.warnings: list[str] = []
 
     def of(self, rule: Rule) -> list[Claim]:
@@ -51,30 +39,23 @@ class Claims:
     def can_clear(self, rule: Rule) -> bool:
         """Whether the run would have shown the problem, had it been there."""
         measures = rule.find is not None or (rule.saved_share > 0 and self._profile.has("source"))
-        ran = rule.name in self._rules and rule.name not in self._failed
-        return measures and ran and self._profile.has(*rule.sure_with)
+        return measures and rule.name in self._finished and self._profile.has(*rule.sure_with)
 
     def notes(self) -> dict[str, Any]:
         notes = {}
         for rule in self._rules.values():
-            try:
-                if rule.across:
+            if rule.across:
+                with contained(rule, self.warnings.append):
                     notes[rule.name] = rule.across.note(self._profile)
-            except Exception as error:
-                self.warnings.append(failure(rule, error))
         return notes
 
     def _run_side(self, rule: Rule) -> list[Claim]:
         if rule.name not in self._found:
-            try:
-                with contextlib.redirect_stdout(sys.stderr):
-                    self._found[rule.name] = list(
-                        map(self._checked, rule.find(self._profile) if rule.find else ())
-                    )
-            except (Exception, SystemExit) as error:
-                self._found[rule.name] = []
-                self._failed.add(rule.name)
-                self.warnings.append(failure(rule, error))
+            self._found[rule.name] = []
+            with contained(rule, self.warnings.append):
+                claims = rule.find(self._profile) if rule.find else ()
+                self._found[rule.name] = list(map(self._checked, claims))
+                self._finished.add(rule.name)
         return self._found[rule.name]
 
     def _checked(self, claim: Claim) -> Claim:
@@ -100,7 +81,8 @@ class Claims:
                 for claim in self._run_side(self._rules[name]):
                     if _at(suspect, claim):
                         shares[claim.slices] = np.maximum(shares[claim.slices], claim.shares)
-                        explained += [claim] * profile.modelled  # its counts are all that it has to show
+                        if profile.modelled:  # its counts are all that it has to show
+                            explained.append(claim)
             own = positions(shares > 0)
             yield Claim(
                 own,

@@ -23,7 +23,7 @@ from flopsan.rules.spans import spans_of
 from flopsan.runtime.table import NONE, Float64, Ids
 
 MOST_UNEXPLAINED = 10
-MINOR_SHARE = 0.005
+MINOR_SHARE = 0.005  # from here, a claim that is too small to report still has its rewrite tried
 SPREAD_SHARE = 0.05  # no single claim of this size goes unreported
 
 
@@ -79,60 +79,90 @@ def diagnose(profile: Profile, rules: Sequence[Rule], suspects: Sequence[Finding
 
     `suspects` are their findings in the source, of any confidence.
     """
-    total_ns = max(1, profile.total_ns)
-    unclaimed = np.where(profile.slices.phase.isin(NOT_THE_JOBS), 0.0, profile.slices.cost_ns)
-    unreported = unclaimed.copy()
+    claims, account = Claims(profile, rules, suspects), _Account(profile)
     findings: list[Finding] = []
     cleared: list[Cleared] = []
     judged: list[Judged] = []
     minor: list[Finding] = []
-    unreported_ns, spans = dict[str, float](), dict[str, list[int]]()
-    claims = Claims(profile, rules, suspects)
+    unreported_ns: dict[str, float] = {}
     for rule in rules:
-        seen_ns, twins, excuse, own, guesses = 0.0, Counter[str](), None, [], []
-        is_excused = False
-        for claim in sorted(claims.of(rule), key=_position):
-            granted = unclaimed[claim.slices] * claim.shares
-            if claim.is_guess:
-                if granted.sum() >= _least_ns(profile, claim):
-                    guesses.append(_finding(profile, rule, claim, granted, twins.copy()))
-                continue
-            unclaimed[claim.slices] -= granted
-            cost_ns = float(granted.sum())
-            seen_ns, excuse = seen_ns + cost_ns, excuse or claim.excuse
-            is_excused = is_excused or bool(claim.excuse and cost_ns >= SPREAD_SHARE * total_ns)
-            if cost_ns > 0 and cost_ns >= _least_ns(profile, claim):
-                unreported[claim.slices] -= granted
-                own.append(_finding(profile, rule, claim, granted, twins))
-                spans[own[-1].id] = spans_of(profile.slices, claim.slices[granted > 0])
-            elif claim.rewrite and cost_ns >= MINOR_SHARE * total_ns:
-                minor.append(_finding(profile, rule, claim, granted, twins.copy()))
-        minor += guesses
-        unreported_ns[rule.name] = seen_ns - sum(each.cost_ns or 0 for each in own)
-        if not own and not guesses and claims.can_clear(rule):
-            if seen_ns >= SPREAD_SHARE * total_ns and not is_excused:
-                excuse = f"{units.percent(seen_ns / total_ns)}, spread over many lines"
-            cleared.append(Cleared(rule.name, rule.subject or rule.name, seen_ns / total_ns, excuse))
-        findings += own
-        for suspect in suspects:
-            if suspect.rule == rule.name and (
-                verdict := _verdict(profile, suspect, own, claims.can_clear(rule))
-            ):
+        charged = account.charge(rule, claims.of(rule))
+        can_clear = claims.can_clear(rule)
+        findings += charged.findings
+        minor += [*charged.minor, *charged.guesses]
+        unreported_ns[rule.name] = charged.cost_ns - sum(each.cost_ns or 0 for each in charged.findings)
+        if can_clear and not (charged.findings or charged.guesses):
+            cleared.append(_cleared(profile, rule, charged))
+        for suspect in (each for each in suspects if each.rule == rule.name):
+            if verdict := _verdict(profile, suspect, charged.findings, can_clear):
                 judged.append(Judged(suspect.id, rule.name, suspect.file, suspect.line, verdict))
-                findings += [replace(suspect, ranks=(profile.recording.rank,))] * (verdict == "unmeasured")
-    notes = claims.notes()
+            if verdict == "unmeasured":
+                findings.append(replace(suspect, ranks=(profile.recording.rank,)))
+    notes = claims.notes()  # before the warnings are read, since it may add to them
     diagnosis = Diagnosis(
         ranked(findings),
         tuple(cleared),
-        _unexplained(profile, unreported),
+        _unexplained(profile, account.unreported),
         tuple(judged),
         tuple(claims.warnings),
         notes,
         ranked(minor),
         unreported_ns,
-        {} if profile.modelled else spans,
+        {} if profile.modelled else account.spans,
     )
     return _as_modelled(diagnosis) if profile.modelled else diagnosis
+
+
+@dataclass
+class _Charged:
+    """What one rule's claims came to."""
+
+    findings: list[Finding] = field(default_factory=list)
+    minor: list[Finding] = field(default_factory=list)
+    guesses: list[Finding] = field(default_factory=list)
+    cost_ns: float = 0.0  # of all but the guesses, in a finding or not
+    excuse: str | None = None
+    is_excused: bool = False  # whether a claim with an excuse has much of the time
+
+
+class _Account:
+    """For each slice, the cost that no claim has been granted yet, and the cost that is in no finding."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self._unclaimed = np.where(profile.slices.phase.isin(NOT_THE_JOBS), 0.0, profile.slices.cost_ns)
+        self.unreported = self._unclaimed.copy()
+        self.spans: dict[str, list[int]] = {}
+
+    def charge(self, rule: Rule, claims: Iterable[Claim]) -> _Charged:
+        profile, total_ns = self._profile, max(1, self._profile.total_ns)
+        charged, twins = _Charged(), Counter[str]()
+        for claim in sorted(claims, key=_position):
+            granted = self._unclaimed[claim.slices] * claim.shares
+            cost_ns = float(granted.sum())
+            is_enough = cost_ns > 0 and cost_ns >= _least_ns(profile, claim)
+            if claim.is_guess:  # it takes no time from the rules that follow
+                if is_enough:
+                    charged.guesses.append(_finding(profile, rule, claim, granted, twins.copy()))
+                continue
+            self._unclaimed[claim.slices] -= granted
+            charged.cost_ns += cost_ns
+            charged.excuse = charged.excuse or claim.excuse
+            charged.is_excused |= bool(claim.excuse and cost_ns >= SPREAD_SHARE * total_ns)
+            if is_enough:
+                self.unreported[claim.slices] -= granted
+                charged.findings.append(finding := _finding(profile, rule, claim, granted, twins))
+                self.spans[finding.id] = spans_of(profile.slices, claim.slices[granted > 0])
+            elif claim.rewrite and cost_ns >= MINOR_SHARE * total_ns:
+                charged.minor.append(_finding(profile, rule, claim, granted, twins.copy()))
+        return charged
+
+
+def _cleared(profile: Profile, rule: Rule, charged: _Charged) -> Cleared:
+    share, note = charged.cost_ns / max(1, profile.total_ns), charged.excuse
+    if share >= SPREAD_SHARE and not charged.is_excused:
+        note = f"{units.percent(share)}, spread over many lines"
+    return Cleared(rule.name, rule.subject or rule.name, share, note)
 
 
 def _least_ns(profile: Profile, claim: Claim) -> float:

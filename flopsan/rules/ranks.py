@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from flopsan.rules.claims import failure
 from flopsan.rules.engine import MOST_UNEXPLAINED, Cleared, Diagnosis, Unexplained, ranked
+from flopsan.rules.failures import contained
 from flopsan.rules.finding import Finding, finding_id
 from flopsan.rules.rule import Claim, RankClaim, Rule
 
@@ -35,14 +35,12 @@ def merge_diagnoses(ranks: Sequence[Diagnosis], wall_ns: int, rules: Sequence[Ru
         if rule.across and len(notes) > 1:
             within = rule.across.within
             spare_ns = int(sum(rank.unreported_ns.get(within, 0) for rank in ranks) / len(ranks))
-            try:
+            with contained(rule, warnings.append):
                 for claim in rule.across.compare(notes):
                     findings = _carved(findings, rule.name, within, claim, wall_ns, spare_ns)
                     spare_ns = max(0, spare_ns - int(claim.cost_ns))
                     if findings[-1:] and findings[-1].rule == rule.name:
                         cleared.pop(within, None)
-            except Exception as error:
-                warnings.append(failure(rule, error))
     judged = sorted(
         (each for rank in ranks for each in rank.judged), key=lambda each: _SURENESS.index(each.verdict)
     )

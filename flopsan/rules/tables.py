@@ -8,6 +8,7 @@ from flopsan.analyzer.links import QUEUED_NS, main_thread
 from flopsan.analyzer.phases import BACKWARD_NODE, LOADER, OPTIMIZER_STEP
 from flopsan.analyzer.recorded.blind_spots import HOW
 from flopsan.analyzer.slices import LOST, cover_of
+from flopsan.rules.finding import MOST_RELATED
 from flopsan.rules.statements import (
     MOST,
     MOST_LINES,
@@ -32,6 +33,7 @@ __all__ = [
     "LOST",
     "MOST",
     "MOST_LINES",
+    "MOST_RELATED",
     "NONE",
     "OPTIMIZER_STEP",
     "PLAN",

@@ -104,7 +104,8 @@ def _from_functions(events: Events, forest: Forest, checkout: Checkout | None) -
 
     def inside(outer: int, code: int) -> int:
         path = f"{paths[outer]}.{names[code].removeprefix(MODULE_CALL)}".lstrip(".")
-        paths.extend([path] * (path not in modules))
+        if path not in modules:
+            paths.append(path)
         return modules[path]
 
     for ids, parents in _levels(forest, calls[events.parent[calls] == NONE], is_call):

@@ -50,10 +50,8 @@ def trace_profile(trace: Trace, rank: int, label: str, checkout: Checkout | None
             f"The first {f'{warm_up} steps are' if warm_up > 1 else 'step is'} warm-up, and left out."
         )
 
-    # A trace lists every GPU of the machine.
-    gpus = [gpu for number, gpu in trace.gpus.items() if number == events.device.max()] + [
-        *trace.gpus.values()
-    ]
+    # A trace lists every GPU of the machine, and not only the job's.
+    gpu = trace.gpus.get(int(events.device.max())) or next(iter(trace.gpus.values()), None)
     recording = Recording(
         events=events,
         steps=steps,
@@ -65,7 +63,7 @@ def trace_profile(trace: Trace, rank: int, label: str, checkout: Checkout | None
         profiler=trace.profiler,
         signal=(found.signal, 0) if found.signal else None,
         startup_ns=steady_ns - int(events.start_ns[0]) if warm_up or slow.size else None,
-        machine={"gpu": gpus[0].name if gpus else None, "device_bytes": _peak_bytes(trace)},
+        machine={"gpu": gpu.name if gpu else None, "device_bytes": _peak_bytes(trace)},
     )
     sources = (
         {file: checkout.source(file) for file in calls.stacks.file.values}

@@ -28,6 +28,9 @@ MODEL_CLASS = re.compile(r"(Model|For[A-Z]|Autoencoder)\w*\.\w+$")
 RUNNERS = ("checkpoint", "_gradient_checkpointing_func")
 # These return their arguments, wrapped for the job's devices.
 PREPARERS = ("prepare", "setup", "setup_module", "setup_dataloaders", "prepare_model")
+# As methods of Accelerate's or Fabric's object, these return a tensor like their argument, on the device.
+COLLECTIVES = ("gather", "gather_for_metrics", "reduce", "pad_across_processes", "all_gather", "all_reduce")
+LAUNCHER = re.compile(r"(?i)(accelerator|fabric)$")
 _OF_CONTAINERS = frozenset(name for kind in (list, dict, str, set) for name in dir(kind)) - {
     "update",
     "encode",
@@ -52,6 +55,8 @@ class CallEvaluator(Evaluator):
             found = library.method_result(base, name, args, keywords, self._has_arrays())
             if name in PREPARERS and args and base.kind != "module":
                 found = tuple_of(args) if len(args) > 1 else args[0]
+            elif name in COLLECTIVES and args and args[0].is_tensor and _is_launchers(node):
+                found = Value("tensor", device="gpu", dtype=args[0].dtype)
         elif callee.kind == "reference":
             found = library.function_result(callee.name, args, keywords, self.on_host)
             if (
@@ -157,3 +162,7 @@ class CallEvaluator(Evaluator):
                 node.lineno, pruned(callee, 0), msgpack.encode((known, keywords)), site.frames, site.no_grad
             )
         )
+
+
+def _is_launchers(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Attribute) and bool(LAUNCHER.search(last_name(call.func.value)))

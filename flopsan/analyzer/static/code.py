@@ -12,7 +12,7 @@ from typing import Any, TypeVar, cast
 
 from msgspec.structs import replace
 
-from flopsan.analyzer.static.facts import Function, Loop
+from flopsan.analyzer.static.facts import BLOCKS, Function, Loop
 from flopsan.analyzer.static.guards import Guard
 from flopsan.analyzer.static.hints import last_name
 from flopsan.analyzer.static.parsing import decode, parse, parse_without
@@ -23,7 +23,6 @@ from flopsan.analyzer.static.values import REST, UNKNOWN, Value
 Node = TypeVar("Node", bound=ast.AST)
 LONGEST_TRAIL = 200
 LONGEST_QUOTE = 48
-_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
 
 
 def summarize(file: str, module: str, data: bytes) -> Summary:
@@ -76,6 +75,7 @@ class Code:
         self.tree = (
             parse(self.source) if cues is None or hot_lines else _parse_cued(self.source, context, cues)
         )
+        self.host_only = context.host_only
         self._context, self._hot_lines = context, hot_lines
         self._facts = Reading(
             self.tree, self.source, module, file.endswith("__init__.py"), context.answers
@@ -261,7 +261,7 @@ class Code:
     def span(self, node: ast.AST) -> tuple[int, int]:
         """The lines of its statement; of a compound statement, the header."""
         statement = self.statement(node)
-        if not any(hasattr(statement, name) for name in _BLOCKS):
+        if not any(hasattr(statement, name) for name in BLOCKS):
             return _lines(statement)
         header = (each for name, each in ast.iter_fields(statement) if name in ("test", "iter", "subject"))
         ends = [*header, *(each.context_expr for each in getattr(statement, "items", ()))]

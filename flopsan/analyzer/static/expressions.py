@@ -32,7 +32,7 @@ from flopsan.analyzer.static.values import (
     tuple_of,
 )
 
-LONGEST_PATH = 5  # in steps
+LONGEST_PATH = 5  # in attributes, calls and subscripts
 LONGEST_CONSTANT = 60
 BUILTINS = {name: Value("reference", f"builtins.{name}", varies=FIXED) for name in dir(builtins)}
 # What these names are when a `*` has brought them in.
@@ -44,6 +44,8 @@ CUSTOMARY = {
 
 
 class Evaluator:
+    """A method that is named for a type of node, as `_Name` is, reads the nodes of that type."""
+
     site: Site
     # By a node's type. Bound methods would make a cycle, and keep each file's tree alive until a collection.
     _readers: ClassVar[dict[type, Callable[[Any, Any], Value]]]
@@ -189,10 +191,9 @@ class Evaluator:
         guess = replace(guess, varies=varies, role=base.role, grad=base.grad, device=base.device)
         if found is not None and found.path:
             return replace(guess, path=found.path)
-        step = (
-            f"[{index.constant}]" if str(index.constant).isidentifier() or index.constant in (0, 1) else "[]"
-        )
-        return self.ask(f"{base.path}|{step.replace('None', '')}", guess) if base.path else guess
+        key = index.constant
+        is_named = key is not None and (str(key).isidentifier() or key in (0, 1))
+        return self.ask(f"{base.path}|[{key if is_named else ''}]", guess) if base.path else guess
 
     def _has_arrays(self) -> bool:
         return "numpy" in self.facts.imports and not self.scope.name.endswith("forward")

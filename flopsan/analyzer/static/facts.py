@@ -14,6 +14,7 @@ from flopsan.analyzer.static.values import Value, merge
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Loop = ast.For | ast.AsyncFor | ast.While | ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp
+BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")  # the fields that hold statements
 MOST_ORIGINS = 6
 
 

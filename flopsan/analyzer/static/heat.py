@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from flopsan.analyzer.static.host_jobs import host_modules
 from flopsan.analyzer.static.linker import Call, Linker
 from flopsan.analyzer.static.names import Key, Names
 from flopsan.analyzer.static.summary import (
@@ -74,37 +75,36 @@ def link(
         calls[call.caller].append(call)
     loops = _Loops(linker, calls)
     heats = _spread(names, calls, loops.kinds, loops.drivers)
+    on_host = host_modules(linker, loops.drivers)
     for module in filter(wanted.__contains__, summaries):
-        summary = summaries[module]
-        answers = (
-            (path, linker.answer(path, module))
-            for path in zlib.decompress(summary.questions).decode().splitlines()
+        summary, kinds = summaries[module], loops.kinds[module]
+        own = {name: heats[Key(module, name)] for name in summary.functions}
+        context = Context(
+            answers=_answers(linker, module),
+            heats=own,
+            loops=kinds,
+            module_classes=[name for name in summary.classes if linker.is_module(Key(module, name))],
+            idle=_idle(summary, [name for name, heat in own.items() if heat.warm], kinds),
+            aliases=dict(_aliases(linker, module)),
+            host_only=module in on_host,
         )
-        yield (
-            module,
-            Context(
-                {path: each for path, each in answers if each.kind != "unknown" or each.role},
-                {name: heats[Key(module, name)] for name in summary.functions},
-                loops.kinds[module],
-                [name for name in summary.classes if linker.is_module(Key(module, name))],
-                _idle(
-                    summary,
-                    [name for name in summary.functions if heats[Key(module, name)].warm],
-                    loops.kinds[module],
-                ),
-                {
-                    name: meaning
-                    for name, value in summary.names.items()
-                    if value.kind in ("reference", "text")
-                    and not (meaning := _meaning(linker.resolve(value, module))).endswith(f".{name}")
-                },
-            ),
-        )
+        yield module, context
         linker.forget(module)
 
 
-def _meaning(value: Value) -> str:
-    return value.name or str(value.constant)
+def _answers(linker: Linker, module: str) -> dict[str, Value]:
+    """To a module's questions, where they tell anything."""
+    questions = zlib.decompress(linker.names.summaries[module].questions).decode().splitlines()
+    answers = ((path, linker.answer(path, module)) for path in questions)
+    return {path: each for path, each in answers if each.kind != "unknown" or each.role}
+
+
+def _aliases(linker: Linker, module: str) -> Iterator[tuple[str, str]]:
+    for name, value in linker.names.summaries[module].names.items():
+        if value.kind in ("reference", "text"):
+            resolved = linker.resolve(value, module)
+            if not (meaning := resolved.name or str(resolved.constant)).endswith(f".{name}"):
+                yield name, meaning
 
 
 def _idle(summary: Summary, warm: Iterable[str], loops: Iterable[int]) -> list[tuple[int, int]]:
@@ -112,7 +112,8 @@ def _idle(summary: Summary, warm: Iterable[str], loops: Iterable[int]) -> list[t
     bodies = sorted(each.body for name, each in summary.functions.items() if name != MODULE_LEVEL)
     outermost: list[tuple[int, int]] = []
     for body in bodies:
-        outermost += [body] * (not outermost or body[0] > outermost[-1][1])
+        if not outermost or body[0] > outermost[-1][1]:
+            outermost.append(body)
     return [
         (first, last) for first, last in outermost if bisect_left(busy, first) == bisect_right(busy, last)
     ]
@@ -174,8 +175,7 @@ class _Loops:
                 kind = "epoch" if "steps" in doings else "model"
             if kind:
                 self.kinds[key.module][loop.line] = kind
-                # Micro-batches are part of a step, and the tokens of one request part of a loop over
-                # requests.
+                # Micro-batches are part of a step, and a request's tokens part of a loop over requests.
                 whole = over_batches or "update" in doings or kind == "epoch"
                 note(loop.frames, ["steps"] if whole else doings | {"loop"} if kind == "model" else doings)
         self._does[key] = inside[0]

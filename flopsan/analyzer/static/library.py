@@ -73,6 +73,7 @@ _ARRAY_METHODS = _words(
 )
 # And a module or a pattern has some of these.
 _SHARED_METHODS = _words("float half bool int expand clone norm chunk abs")
+_GIVE_LISTS = _words("split chunk unbind meshgrid tensor_split")
 _COUNTS = _words("numel dim ndimension nelement stride element_size")
 _SCALARS = _words("item data_ptr equal allclose get_device")
 # Methods of a tensor, or of a subclass, that give no tensor.
@@ -297,9 +298,6 @@ def _op(name: str, first: Value, args: Sequence[Value], keywords: Keywords) -> V
         grad=result.grad and name != "detach" and dtype in ("", "float"),
     )
     return replace(list_of(result), varies=result.varies) if name in _GIVE_LISTS else result
-
-
-_GIVE_LISTS = _words("split chunk unbind meshgrid tensor_split")
 
 
 def combine(values: Sequence[Value]) -> Value:

@@ -15,7 +15,8 @@ from flopsan.analyzer.static.summary import CallSite
 from flopsan.analyzer.static.values import DATA, ELEMENT, FIXED, REST, UNKNOWN, Value, merge, pruned
 
 MODULE_BASES = (".Module", "LightningModule", "PreTrainedModel", "ModelMixin", "ModuleList", "Sequential")
-# With more candidates than these, a call says too little of which one runs.
+RUN_A_MODEL = ("forward", "generate", "encode", "decode", "predict", "training_step", "inference")
+# With more targets than these, a call says too little of which one runs.
 MOST_OVERRIDES = 8
 MOST_NAMESAKES = 2
 MOST_CALLERS = 12  # whose arguments are merged
@@ -50,7 +51,8 @@ class Linker:
             callers: dict[Key, list[Call]] = defaultdict(list)
             for call in self.calls:
                 for target in () if call.guessed else call.targets:
-                    callers[target] += [call] * (target != call.caller)
+                    if target != call.caller:
+                        callers[target].append(call)
             self._callers = dict(callers)
 
     def answer(self, path: str, module: str) -> Value:
@@ -239,6 +241,3 @@ class Linker:
                 namesakes = [each for each in namesakes if each.module in (module, *names.imported(module))]
             return tuple(namesakes) if len(namesakes) <= MOST_NAMESAKES else (), True
         return (found,) if found else (), False
-
-
-RUN_A_MODEL = ("forward", "generate", "encode", "decode", "predict", "training_step", "inference")

@@ -11,7 +11,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from flopsan.analyzer.static.calls import CallEvaluator
-from flopsan.analyzer.static.facts import Binding, Function, Loop, Scope, Site
+from flopsan.analyzer.static.facts import BLOCKS, Binding, Function, Loop, Scope, Site
 from flopsan.analyzer.static.guards import ON_ERROR, Guard, sides
 from flopsan.analyzer.static.hints import (
     CPU,
@@ -40,9 +40,13 @@ from flopsan.analyzer.static.values import (
 
 NO_GRAD = ("no_grad", "inference_mode")
 SETS_DEVICE = re.compile(r"set_default_(device|tensor_type)|with torch\.device\(")
+# Words for a device, for a move, and for the libraries that move a model unasked. In lower case.
+DEVICE_WORDS = (
+    *("device", "cuda", "gpu", ".xpu", ".npu", ".mps", ".to(", "set_default_tensor_type", "parallel"),
+    *("distributed", "accelerat", "fabric", "trainer", "deepspeed", "horovod", "xla"),
+)
 LEAVES = (ast.Return, ast.Raise, ast.Continue, ast.Break)
-SETTING_UP = ("__init__", "__post_init__", "setup")
-_BLOCKS = ("body", "orelse", "finalbody", "handlers", "cases")
+CONSTRUCTORS = ("__init__", "__post_init__", "setup")
 
 
 class Reading(CallEvaluator):
@@ -50,6 +54,7 @@ class Reading(CallEvaluator):
         self, tree: ast.Module, text: str, module: str, is_package: bool, answers: Mapping[str, Value] | None
     ) -> None:
         super().__init__(module, answers, on_host=not SETS_DEVICE.search(text))
+        self._text = text
         self._package_parts = module.split(".")[: None if is_package else -1]
         self._classes: dict[str, ClassSummary] = {}
         self._class = ""  # whose body is being read
@@ -71,6 +76,7 @@ class Reading(CallEvaluator):
             self.facts.stars,
             sorted(self.facts.imports),
             zlib.compress("\n".join(self.questions).encode(), 1),
+            any(map(self._text.lower().__contains__, DEVICE_WORDS)),
         )
 
     def _block(self, statements: Sequence[ast.stmt], *more: Loop | Guard, no_grad: bool = False) -> None:
@@ -145,7 +151,7 @@ class Reading(CallEvaluator):
 
     def hold(self, attribute: str, value: Value) -> None:
         if self.scope.owner and self.answers is None:
-            lasts = self.scope.name.endswith(SETTING_UP) and value.role != "parameter"
+            lasts = self.scope.name.endswith(CONSTRUCTORS) and value.role != "parameter"
             value = replace(
                 pruned(value), varies=FIXED if lasts or value.varies == FIXED else DATA, grad=False
             )
@@ -172,17 +178,12 @@ class Reading(CallEvaluator):
     def _do_AugAssign(self, node: ast.AugAssign) -> None:
         before = self.value(node.target)
         value = self.arithmetic([before, self.value(node.value)], node.op)
-        if isinstance(node.target, ast.Attribute) and value.kind == "unknown":
-            self._bind(
-                dotted(node.target), Value("none"), node
-            )  # it stays of its kind, but is no longer fixed
-            self.scope.bind(dotted(node.target), Binding(UNKNOWN, (node,)))
+        name, is_attribute = dotted(node.target), isinstance(node.target, ast.Attribute)
+        if is_attribute and value.kind == "unknown":
+            self._bind(name, Value("none"), node)  # the attribute stays of its kind, but is no longer fixed
+            self.scope.bind(name, Binding(UNKNOWN, (node,)))
         elif not isinstance(node.target, ast.Subscript):
-            self._bind(
-                dotted(node.target),
-                replace(value, varies=DATA) if isinstance(node.target, ast.Attribute) else value,
-                node,
-            )
+            self._bind(name, replace(value, varies=DATA) if is_attribute else value, node)
         self.facts.values[node] = value
 
     def _do_Global(self, node: ast.Global | ast.Nonlocal) -> None:
@@ -334,12 +335,11 @@ class Reading(CallEvaluator):
         """Returns the guard of all that follows, where one side leaves."""
         self.value(node.test)
         guards, ends, going_on = sides(node.test, node.body, self.scope.tests), [], []
+        is_main = last_name(getattr(node.test, "left", None)) == "__name__"  # which is no condition of a job
         for guard, body, holds in zip(guards, (node.body, node.orelse), (True, False), strict=True):
             for changes in self.scope.branch():
                 self.narrow(node.test, holds)
-                self._block(
-                    body, *(() if last_name(getattr(node.test, "left", None)) == "__name__" else (guard,))
-                )
+                self._block(body, *(() if is_main else (guard,)))
                 if not (body and isinstance(body[-1], LEAVES)):
                     ends.append(changes)
                     going_on.append(guard)
@@ -391,6 +391,8 @@ class Reading(CallEvaluator):
         ends = []
         for case in node.cases:
             for changes in self.scope.branch():
+                if case.guard:
+                    self.inside(Guard("option", None), case.guard)
                 self._block(case.body, Guard("option", None))
                 ends.append(changes)
         self.scope.join(ends)
@@ -424,5 +426,5 @@ def _assigned(statements: Sequence[ast.AST]) -> Iterator[str]:
             for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 yield from map(dotted, target.elts if isinstance(target, ast.Tuple) else [target])
         elif not isinstance(node, ast.Expr):
-            for name in _BLOCKS:
+            for name in BLOCKS:
                 yield from _assigned(getattr(node, name, ()))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from msgspec import Struct, field, msgpack
+from msgspec.structs import replace
 
 from flopsan.analyzer.static.values import Value
 
@@ -96,6 +97,7 @@ class Summary(Struct):
     star_imports: list[str]
     imports: list[str]  # qualified names
     questions: bytes  # each a `Value.path`, one a line, and compressed
+    names_device: bool  # or anything else that may put a tensor on one
 
 
 class Context(Struct):
@@ -105,12 +107,11 @@ class Context(Struct):
     heats: dict[str, Heat] = field(default_factory=dict)  # by function
     loops: dict[int, str] = field(default_factory=dict)  # by line: "training", "model" or "epoch"
     module_classes: list[str] = field(default_factory=list)
-    idle: list[tuple[int, int]] = field(
-        default_factory=list
-    )  # the bodies of the functions with nothing warm in them
-    aliases: dict[str, str] = field(
-        default_factory=dict
-    )  # what the file's own names for others' things stand for
+    # The bodies of the functions with nothing warm in them.
+    idle: list[tuple[int, int]] = field(default_factory=list)
+    # What the file's own names for others' things stand for.
+    aliases: dict[str, str] = field(default_factory=dict)
+    host_only: bool = False  # whether the file is part of a job that never leaves the host
 
 
 def heat_at(frames: Frames, loops: dict[int, str], function: Heat, file: str) -> Heat:
@@ -124,13 +125,4 @@ def heat_at(frames: Frames, loops: dict[int, str], function: Heat, file: str) ->
             loop = "the loop over the batches" if kind == "training" else "the loop that calls the model"
             return Heat(HOT, f"in {loop}", doubt, function.in_input, function.no_grad, ((file, frame),))
         doubt += frame == OPTION
-    if not doubt:
-        return function
-    return Heat(
-        function.level,
-        function.reason,
-        function.doubt + doubt,
-        function.in_input,
-        function.no_grad,
-        function.callers,
-    )
+    return replace(function, doubt=function.doubt + doubt) if doubt else function

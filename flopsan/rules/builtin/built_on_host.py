@@ -51,14 +51,8 @@ def check(code: Code) -> Iterator[Suspicion]:
         if name in FROM_VALUES or any(last_name(each) == "from_numpy" for each in makers):
             yield from _constant(code, call, maker)
             continue
-        if (
-            not heat.warm
-            and maker is tensor
-            and code.in_module(call)
-            and code.symbol(call).count("._")
-            and not code.mentions("ache", code.function(call))
-        ):
-            confidence = "medium"  # a module's own helper, and the fix is free
+        if not heat.warm and maker is tensor and _in_private_method(code, call):
+            confidence = "medium"  # it probably runs under `forward`, and the fix is free
         if _is_filled_on_host(code, tensor, call):
             confidence = "low"
         note = " Its random numbers will differ." * (name in RANDOM)
@@ -79,6 +73,12 @@ def _calls_behind(code: Code, tensor: ast.expr) -> list[ast.Call]:
 
     calls = (each for each in code.trail(tensor, is_own) if isinstance(each, ast.Call) and is_own(each))
     return [each for each in calls if code.name(each).startswith("torch.")]
+
+
+def _in_private_method(code: Code, call: ast.Call) -> bool:
+    """Of a module, and one that keeps no cache."""
+    is_private = "._" in code.symbol(call)
+    return is_private and code.in_module(call) and not code.mentions("[Cc]ache", code.function(call))
 
 
 def _is_filled_on_host(code: Code, tensor: ast.expr, move: ast.Call) -> bool:

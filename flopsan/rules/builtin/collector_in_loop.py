@@ -12,6 +12,7 @@ Remove it, or run it every Nth step. Reserved memory may rise, and the gate chec
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 
 import numpy as np
@@ -25,7 +26,6 @@ from flopsan.rules import (
     Suspicion,
     Trace,
     how_often,
-    last_name,
 )
 from flopsan.rules.tables import LOST, NONE, Ids, by_statement, joined, positions
 
@@ -33,6 +33,10 @@ ALLOCATIONS = ("cudaMalloc", "hipMalloc", "cuMemCreate", "cuMemMap", "cuMemSetAc
 RELEASES = ("cudaFree", "hipFree", "cuMemUnmap", "cuMemRelease")
 EMPTIED = "The GPU's memory cache is emptied {}, and refilled from the driver. Remove that, or do it rarely."
 COLLECTED = "A full garbage collection runs {}, and walks every Python object. Remove it, or run it rarely."
+BOTH = (
+    "A full garbage collection runs {}, and walks every Python object, and the GPU's memory cache is "
+    "emptied. Remove it, or run it rarely."
+)
 
 
 def find(profile: Profile) -> Iterator[Claim]:
@@ -45,10 +49,7 @@ def find(profile: Profile) -> Iterator[Claim]:
         place, message = profile.place(stack), COLLECTED
         calls = profile.library_calls(own)
         if "empty_cache" in profile.text(place) or any("empty_cache" in name for name in calls):
-            both = any(name == "collect" for name in calls)
-            message = (
-                COLLECTED.replace(".", ", and the GPU's memory cache is emptied.", 1) if both else EMPTIED
-            )
+            message = BOTH if "collect" in calls else EMPTIED
             own = joined(own, _waits(profile, ALLOCATIONS))
         message = message.format(how_often(profile, max(1, count)))
         yield Claim(own, place, message, profile.callers(stack), count or None, rewrite="drop-collector")
@@ -73,11 +74,18 @@ def _by_driver_calls(profile: Profile) -> Iterator[Claim]:
 
 
 def check(code: Code) -> Iterator[Suspicion]:
-    for call in (*code.calls("gc.collect"), *code.calls_named("empty_cache")):
-        heat = code.heat(call)
-        if heat.hot or (heat.level != "rare" and code.loops(call) and heat.warm):
-            message = COLLECTED if last_name(call) != "empty_cache" else EMPTIED
-            yield Suspicion(call, message.format(heat.when), heat.confidence)
+    full = [each for each in code.calls("gc.collect") if not _is_young(code, each)]
+    for calls, message in ((full, COLLECTED), (code.calls_named("empty_cache"), EMPTIED)):
+        for call in calls:
+            heat = code.heat(call)
+            if heat.hot or (heat.warm and code.loops(call)):
+                yield Suspicion(call, message.format(heat.when), heat.confidence)
+
+
+def _is_young(code: Code, collection: ast.Call) -> bool:
+    """`gc.collect(1)` walks only the recent objects, and is how a job avoids a full collection."""
+    generation = code.argument(collection, "generation", 0)
+    return generation is not None and generation.constant in (0, 1)
 
 
 def _emptying(job: Simulator) -> None:

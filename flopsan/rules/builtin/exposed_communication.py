@@ -131,65 +131,74 @@ def _advice(profile: Profile, kernels: Ids) -> str:
 
 METRIC = re.compile(r"(^|_)(loss|acc|accuracy|metrics?|correct|stats?|perplexity)(es)?($|_)")
 REDUCER = re.compile(r"reduce_(tensor|value|mean|dict|loss|metric)")
+SKIPS_REDUCING = r"no_sync|require_backward_grad_sync|\.accumulate\("
 
 
 def check(code: Code) -> Iterator[Suspicion]:
-    for call in code.calls("torch.distributed.all_reduce", "torch.distributed.barrier"):
-        heat = code.heat(call)
-        if not heat.hot:
+    for kind in (_called_each_step, _gathered_metrics, _logged_metrics, _each_micro_batch, _off_by_one):
+        yield from kind(code)
+
+
+def _called_each_step(code: Code) -> Iterator[Suspicion]:
+    for call in code.calls("torch.distributed.barrier"):
+        if (heat := code.heat(call)).hot:
+            message = f"Every rank waits at a barrier {heat.when}. Collectives need none."
+            yield Suspicion(call, message, "low" if heat.doubt else "medium", fixable=False)
+    for call in code.calls("torch.distributed.all_reduce"):
+        if not (heat := code.heat(call)).hot:
             continue
         reduced = call.args[0] if call.args else None
         loop = next(reversed(code.loops(call)), None)
-        if last_name(call) == "barrier":
-            yield Suspicion(
-                call,
-                f"Every rank waits at a barrier {heat.when}. Collectives need none.",
-                "low" if heat.doubt else "medium",
-                fixable=False,
-            )
-        elif isinstance(loop, ast.For) and code.value(loop.iter).role == "parameter":
-            yield Suspicion(
-                call,
-                "Each tensor is reduced by itself. Flatten them into buckets, as DDP does.",
-                fixable=False,
-            )
-        elif (
-            METRIC.search(last_name(reduced)) or REDUCER.search(code.symbol(call))
-        ) and "forward" not in heat.reason:
-            message = (
-                f"{code.quote(reduced or call)} is reduced over the ranks {heat.when}. Sum it locally, and "
-                "reduce it when it is logged."
-            )
+        is_metric = METRIC.search(last_name(reduced)) or REDUCER.search(code.symbol(call))
+        if isinstance(loop, ast.For) and code.value(loop.iter).role == "parameter":
+            message = "Each tensor is reduced by itself. Flatten them into buckets, as DDP does."
             yield Suspicion(call, message, fixable=False)
+        elif is_metric and "forward" not in heat.reason:
+            yield _metric(code, call, reduced or call)
+
+
+def _gathered_metrics(code: Code) -> Iterator[Suspicion]:
+    """`gather_for_metrics` is left alone: it must see each batch, to drop the last one's padding."""
+    for call in code.calls_named("gather", "reduce"):
+        if call.args and last_name(code.receiver(call)).endswith("accelerator"):
+            heat, names = code.heat(call), code.inside(call.args[0], ast.Name)
+            metric = next((each for each in names if METRIC.search(each.id)), None)
+            if metric and heat.hot and "forward" not in heat.reason:
+                yield _metric(code, call, metric)
+
+
+def _metric(code: Code, call: ast.Call, metric: ast.expr) -> Suspicion:
+    message = (
+        f"{code.quote(metric)} is reduced over the ranks {code.heat(call).when}. Sum it locally, and reduce "
+        "it when it is logged."
+    )
+    return Suspicion(call, message, fixable=False)
+
+
+def _logged_metrics(code: Code) -> Iterator[Suspicion]:
     for call in code.calls_named("log", "log_dict") if code.mentions("sync_dist") else ():
-        syncs, each_step = (code.argument(call, name) or Value() for name in ("sync_dist", "on_step"))
-        if (
-            syncs.constant is True
-            and each_step.constant is not False
-            and code.symbol(call).endswith("training_step")
-        ):
-            yield Suspicion(
-                call,
-                "sync_dist=True reduces this metric over the ranks. Log it with on_step=False.",
-                fixable=False,
-            )
-    if code.mentions(r"DistributedDataParallel|DDP\b") and not code.mentions(
-        r"no_sync|require_backward_grad_sync|\.accumulate\("
-    ):
-        is_periodic = any(_period(code, each) for each in code.calls_named("step") if _is_update(code, each))
-        for call in code.calls_named("backward"):
-            loop = next(reversed(code.loops(call)), None)
-            micro_batches = loop and code.mentions(r"accum|micro", getattr(loop, "iter", loop))
-            own_loop = (
-                loop
-                and micro_batches
-                and not any(_is_update(code, each) for each in code.inside(loop, ast.Call))
-            )
-            if code.heat(call).hot and (own_loop or is_periodic):
-                yield Suspicion(
-                    call, "Gradients are reduced for each micro-batch. Run all but the last under no_sync()."
-                )
-    yield from _off_by_one(code)
+        syncs, on_step = (
+            (code.argument(call, name) or Value()).constant for name in ("sync_dist", "on_step")
+        )
+        if syncs is True and on_step is not False and code.symbol(call).endswith("training_step"):
+            message = "sync_dist=True reduces this metric over the ranks. Log it with on_step=False."
+            yield Suspicion(call, message, fixable=False)
+
+
+def _each_micro_batch(code: Code) -> Iterator[Suspicion]:
+    if not code.mentions(r"DistributedDataParallel|DDP\b") or code.mentions(SKIPS_REDUCING):
+        return
+    is_periodic = any(_period(code, each) for each in code.calls_named("step") if _is_update(code, each))
+    for call in code.calls_named("backward"):
+        loop = next(reversed(code.loops(call)), None)
+        has_own_loop = (
+            loop
+            and code.mentions(r"accum|micro", getattr(loop, "iter", loop))
+            and not any(_is_update(code, each) for each in code.inside(loop, ast.Call))
+        )
+        if code.heat(call).hot and (has_own_loop or is_periodic):
+            message = "Gradients are reduced for each micro-batch. Run all but the last under no_sync()."
+            yield Suspicion(call, message)
 
 
 def _is_update(code: Code, call: ast.Call) -> bool:
@@ -215,8 +224,9 @@ def _off_by_one(code: Code) -> Iterator[Suspicion]:
     ]
     for node in code.nodes(ast.Attribute):
         skipping = _period(code, node) if node.attr == "no_sync" else None
-        for stepping in periods if skipping else ():
-            assert skipping is not None
+        if skipping is None:
+            continue
+        for stepping in periods:
             counters = {ast.unparse(each.left) for each in (skipping, stepping)}
             # `i % n == n - 1` and `(i + 1) % n == 0` agree.
             to_zero = all(code.mentions(r"[=!]= *0", code.statement(each)) for each in (skipping, stepping))

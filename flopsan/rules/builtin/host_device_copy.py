@@ -27,6 +27,7 @@ from flopsan.rules import (
     FIXED,
     Claim,
     Code,
+    Place,
     Profile,
     Rule,
     Simulator,
@@ -74,25 +75,22 @@ def find(profile: Profile) -> Iterator[Claim]:
             message += (
                 f", {each_step(profile, size_bytes)} at {bandwidth(profile, own)}" if size_bytes else ""
             )
-            easy = (
+            is_worth_pinning = (
                 memory == "pageable"
                 and direction == "upload"
                 and events.size_bytes[own].max() > WORTH_PINNING_BYTES
             )
-            callers = profile.callers(events.stack[own[0]])
             is_batch = direction == "upload" and not _moves_weights(profile, own)
-            # The rewrite pins the loader that feeds the copy, which may be made in another file.
-            loaders = [profile.place(each.stack) for each in profile.settings("loader") if is_batch]
             yield Claim(
                 np.concatenate([exposed, staging]),
                 place,
                 f"{message}, and no kernel hides it. {_advice(profile, direction, own)}",
-                [*callers[:NEAREST_CALLERS], *loaders, *callers[NEAREST_CALLERS:]],
+                _related(profile, own, is_batch),
                 count,
                 size_bytes,
                 shares,
                 rewrite="async-upload" if is_batch else None,
-                smallest_share=PAGEABLE_SHARE if easy else Claim.smallest_share,
+                smallest_share=PAGEABLE_SHARE if is_worth_pinning else Claim.smallest_share,
             )
 
 
@@ -122,8 +120,6 @@ def modelled(profile: Profile) -> Iterator[Claim]:
             is_sound = is_small and not (blocks or pageable or again or weights)
             is_start_up = weights and not again and profile.recording.signal is None
             is_batch = direction == "upload" and not (weights or again) and (blocks or pageable)
-            callers = profile.callers(events.stack[own[0]])
-            loaders = [profile.place(each.stack) for each in profile.settings("loader") if is_batch]
             yield Claim(
                 profile.slices_of(inside),
                 place,
@@ -132,7 +128,7 @@ def modelled(profile: Profile) -> Iterator[Claim]:
                 f"{'pageable' if pageable else 'pinned'} memory, {each_step(profile, size_bytes)}"
                 f"{', and the host waits for each copy' * blocks}. "
                 f"{_modelled_advice(direction, weights, again, pageable, blocks)}",
-                [*callers[:NEAREST_CALLERS], *loaders, *callers[NEAREST_CALLERS:]],
+                _related(profile, own, is_batch),
                 profile.count(own),
                 size_bytes,
                 rewrite="async-upload" if is_batch else None,
@@ -140,13 +136,18 @@ def modelled(profile: Profile) -> Iterator[Claim]:
             )
 
 
+def _related(profile: Profile, copies: Ids, is_batch: bool) -> list[Place | None]:
+    """The rewrite pins the loader that feeds a batch's copy, which may be made in another file."""
+    callers = profile.callers(profile.events.stack[copies[0]])
+    loaders = [profile.place(each.stack) for each in profile.settings("loader") if is_batch]
+    return [*callers[:NEAREST_CALLERS], *loaders, *callers[NEAREST_CALLERS:]]
+
+
 def _modelled_advice(direction: str, weights: bool, again: bool, pageable: bool, blocks: bool) -> str:
+    if direction == "download" and again:
+        return "It has not changed since it went up: keep the host's copy."
     if direction == "download":
-        return (
-            "It has not changed since it went up: keep the host's copy."
-            if again
-            else ("Keep it on the GPU, or copy less of it.")
-        )
+        return "Keep it on the GPU, or copy less of it."
     if again:
         return "The same bytes go up again and again: keep them on the GPU if they fit."
     if weights:

@@ -2,7 +2,7 @@
 
 In the source: `.item()`, `.tolist()`, `.cpu()`, `if t`, `int(t)`, `max(1, t)`, `x[mask]`, `nonzero`, printing
 a tensor, `synchronize()` and ops that check on the host, in hot code. A tensor that is known to be the host's
-does not count.
+does not count, and a job that never names a device has no findings by default.
 
 In a run on a GPU: the wait itself costs nothing, since the GPU works. The cost is the GPU's idle time from
 then until its queue is full again, and at most the lead that the host gave up.
@@ -16,7 +16,7 @@ step through, and a mask that becomes `torch.where` can give NaN gradients.
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -34,11 +34,14 @@ from flopsan.rules import (
     units,
 )
 from flopsan.rules.builtin.transfers import moves
+from flopsan.rules.builtin.waiting_code import KEEP, REDUCTIONS, waits
 from flopsan.rules.tables import (
     DEVICE_KINDS,
     NONE,
     QUEUED_NS,
+    Float64,
     Ids,
+    Int64,
     changes,
     cover_of,
     events_by_statement,
@@ -50,7 +53,7 @@ from flopsan.rules.tables import (
 WAKING_NS = 100_000
 READS = ("aten::item", "aten::_local_scalar_dense")
 ADVICE = {
-    READS: "Keep the value on the GPU, and read it only when it is logged.",
+    READS: KEEP,
     ("aten::is_nonzero", "aten::equal"): "Branch with torch.where, or test less often.",
     ("aten::nonzero", "aten::index", "aten::masked_select", "aten::index_put_", "aten::where"): (
         "Its result's size depends on the data: keep the shape fixed, and multiply by the mask."
@@ -63,26 +66,53 @@ ADVICE = {
 
 
 def find(profile: Profile) -> Iterator[Claim]:
-    events, slices = profile.events, profile.slices
-    waits = _waits(profile)
-    if not waits.size:
+    events = profile.events
+    calls = _waiting_calls(profile)
+    if not calls.size:
         return
-    starts, ends = events.start_ns[waits], events.end_ns(waits)
+    starts, ends = events.start_ns[calls], events.end_ns(calls)
     work = positions(events.kind.isin(DEVICE_KINDS))
-    busy = cover_of(events, work)
+    busy, launched = cover_of(events, work), work[events.parent[work] != NONE]
     # One op may wait twice, as a copy and then a sync do.
-    owners = np.where(events.op[waits] == NONE, waits, events.op[waits])
-    first = changes(owners)
-    lead_ns = np.add.reduceat(busy.held_before(ends) - busy.held_before(starts), np.flatnonzero(first))
-    syncs, starts, ends = owners[first], starts[first], np.maximum.reduceat(ends, np.flatnonzero(first))
-    launched = work[events.parent[work] != NONE]
+    owners = _owners(profile, calls)
+    first = np.flatnonzero(changes(owners))
+    lead_ns = np.add.reduceat(busy.held_before(ends) - busy.held_before(starts), first)
+    every, starts, ends = owners[first], starts[first], np.maximum.reduceat(ends, first)
     # A sync that finds the GPU idle gives up no lead, so what follows it is still the earlier one's doing.
     # Nor does the last, which ends the recording.
     leads = (lead_ns > 0) & (ends < events.start_ns[events.parent[launched]].max(initial=NONE))
-    syncs, starts, ends, lead_ns = (each[leads] for each in (syncs, starts, ends, lead_ns))
+    syncs, starts, ends, lead_ns = (each[leads] for each in (every, starts, ends, lead_ns))
     if not syncs.size:
         return
+    idle, cause, shares = _idle_after(profile, launched, starts, ends, lead_ns)
+    for _, by_op in split(every, np.where(events.stack[every] == NONE, events.name.codes[every], NONE)):
+        for place, own in events_by_statement(profile, by_op):
+            ours = np.isin(syncs, own)
+            rows = positions(ours[cause] & (shares > 0))
+            if not rows.size:
+                continue
+            name, count = next(iter(events.name[syncs[ours]].totals(lead_ns[ours]))), profile.count(own)
+            yield Claim(
+                idle[rows],
+                place,
+                f"{name} makes the host wait for the GPU {how_often(profile, count)}, "
+                f"{units.duration(lead_ns[ours].sum() / len(own))} each time. The GPU then idles until its "
+                f"queue fills again. {_advice(name)}",
+                profile.callers(events.stack[own[0]]),
+                count,
+                shares=shares[rows],
+                rewrite="sum-on-device" if name in READS else None,
+            )
 
+
+def _idle_after(
+    profile: Profile, launched: Ids, starts: Int64, ends: Int64, lead_ns: Int64
+) -> tuple[Ids, Ids, Float64]:
+    """The idle slices from each sync until the queue is full again.
+
+    With each come its sync, as a position in `starts`, and how much of it that sync's lead would have filled.
+    """
+    events, slices = profile.events, profile.slices
     queued = launched[events.start_ns[launched] - events.end_ns(events.parent[launched]) > QUEUED_NS]
     refills = np.append(np.sort(events.start_ns[events.parent[queued]]), np.iinfo(np.int64).max)
     idle = positions((slices.state == "idle") & (slices.duration_ns > 0))
@@ -95,82 +125,50 @@ def find(profile: Profile) -> Iterator[Claim]:
     durations = slices.duration_ns[idle]
     before_ns = np.cumsum(durations) - durations
     before_ns -= np.maximum.accumulate(np.where(changes(cause), before_ns, 0))
-    shares = np.clip((lead_ns[cause] - before_ns) / durations, 0, 1)
-
-    every = owners[first]
-    for _, by_op in split(every, np.where(events.stack[every] == NONE, events.name.codes[every], NONE)):
-        for place, own in events_by_statement(profile, by_op):
-            ours = np.isin(syncs, own)
-            rows = positions(ours[cause] & (shares > 0))
-            if not rows.size:
-                continue
-            name, count = next(iter(events.name[syncs[ours]].totals(lead_ns[ours]))), profile.count(own)
-            advice = next(
-                (text for names, text in ADVICE.items() if name in names), "Remove it, or do it less often."
-            )
-            yield Claim(
-                idle[rows],
-                place,
-                f"{name} makes the host wait for the GPU {how_often(profile, count)}, "
-                f"{units.duration(lead_ns[ours].sum() / len(own))} each time. The GPU then idles until its "
-                f"queue fills again. {advice}",
-                profile.callers(events.stack[own[0]]),
-                count,
-                shares=shares[rows],
-                rewrite="sum-on-device" if name in READS else None,
-            )
+    return idle, cause, np.clip((lead_ns[cause] - before_ns) / durations, 0, 1)
 
 
 def modelled(profile: Profile) -> Iterator[Claim]:
     events = profile.events
-    waits = profile.where(events.category == "sync")
-    syncs = np.where(events.op[waits] == NONE, waits, events.op[waits])
+    syncs = _owners(profile, profile.where(events.category == "sync"))
     if profile.recording.signal is None:  # a model's first move to the GPU is no habit
         syncs = np.setdiff1d(syncs, events.op[profile.where(events.content.matches("weights"))])
     for place, own in events_by_statement(profile, syncs):
         name, count = next(iter(events.name[own].totals(profile.weights(own)))), profile.count(own)
-        advice = next(
-            (text for names, text in ADVICE.items() if name in names), "Remove it, or do it less often."
-        )
         yield Claim(
             profile.slices_of(own),
             place,
-            f"{name} makes the host wait for the GPU {how_often(profile, count)}. {advice}",
+            f"{name} makes the host wait for the GPU {how_often(profile, count)}. {_advice(name)}",
             profile.callers(events.stack[own[0]]),
             count,
             rewrite="sum-on-device" if name in (*READS, "aten::is_nonzero") else None,
         )
 
 
-def _waits(profile: Profile) -> Ids:
+def _advice(op: str) -> str:
+    return next((text for ops, text in ADVICE.items() if op in ops), "Remove it, or do it less often.")
+
+
+def _owners(profile: Profile, calls: Ids) -> Ids:
+    """The op of each call, or the call itself where it has none."""
+    ops = profile.events.op[calls]
+    return np.where(ops == NONE, calls, ops)
+
+
+def _waiting_calls(profile: Profile) -> Ids:
     """Syncs, and copies that return only when done, on the threads that feed the GPU."""
     events = profile.events
     calls = profile.where(events.category.isin(("sync", "copy")))
     copies = positions(events.category.isin(("upload", "download")) & (events.parent != NONE))
     blocking = events.parent[copies[events.end_ns(events.parent[copies]) >= events.start_ns[copies]]]
     feeding = np.unique(events.thread[events.category == "launch"])
-    waits = (events.category[calls] == "sync") | np.isin(calls, blocking)
-    return calls[waits & np.isin(events.thread[calls], feeding)]
+    is_wait = (events.category[calls] == "sync") | np.isin(calls, blocking)
+    return calls[is_wait & np.isin(events.thread[calls], feeding)]
 
 
-KEEP = "Keep the value on the GPU, and read it only when it is logged."
-FIXED_SHAPE = "Keep the shape fixed, and multiply by a mask."
-# Each with the argument that spares the wait, and the advice.
-WAITING_OPS = {
-    **dict.fromkeys(
-        ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"), ("", FIXED_SHAPE)
-    ),
-    **dict.fromkeys(("equal", "allclose"), ("", "Compare less often, or keep the answer as a tensor.")),
-    "bincount": ("", "Count with scatter_add_ into a tensor of known size."),
-    "repeat_interleave": ("output_size", "Pass output_size."),
-    "one_hot": ("num_classes", "Pass num_classes."),
-}
-CHECKED_ON_HOST = {"inv": "inv_ex", "inverse": "inv_ex", "cholesky": "cholesky_ex", "solve": "solve_ex"}
-AS_NUMBER = tuple(f"builtins.{name}" for name in ("int", "float", "bool", "max", "min", "range", "round"))
-REDUCTIONS = ("sum", "max", "min", "argmax", "argmin", "count_nonzero", "amax", "prod")
-ACCELERATOR = "cuda|mps|xpu|npu|gpu|GPU|ccelerat|abric|rank"
+# `npu` and `mps` count only as words: `input` and `dumps` hold them too.
+ACCELERATOR = "cuda|gpu|GPU|[Aa]ccelerat|[Ff]abric|rank|(?<![a-z])(mps|xpu|npu)(?![a-z])"
 ONLY_HOST = r"(?im)^\s*(self\.)?device *= *(torch\.device\()?.cpu.\)?\s*(#.*)?$"
-FORMATTERS = ("format", "info", "warning", "add_scalar")
 TIMING = r"\btime\b|perf_counter|elapsed|[Tt]imer|benchmark|profil"
 
 
@@ -179,25 +177,22 @@ def check(code: Code) -> Iterator[Suspicion]:
     names_gpu = code.mentions(ACCELERATOR)
     if code.mentions(ONLY_HOST) and not names_gpu:
         return
-    for node, tensor, advice in (
-        *_reads(code),
-        *_tests(code),
-        *_sized_by_data(code),
-        *_indexed_by_data(code),
-    ):
+    for node, tensor, advice in waits(code):
         heat = code.heat(node)
         if heat.level in ("once", "rare") or heat.in_input or code.value(tensor).device == "cpu":
             continue
         if not (uses_torch or code.value(tensor).is_tensor) or _is_unmoved_batch(code, tensor):
             continue
-        confidence = heat.confidence
-        if not heat.warm and _element_by_element(code, node, tensor):
+        confidence, is_each = heat.confidence, _element_by_element(code, node, tensor)
+        if code.host_only:
+            confidence = "low"
+        elif not heat.warm and is_each:
             confidence = "medium" if code.value(tensor).device == "gpu" else "low"
         elif confidence == "high" and not (
             code.value(tensor).is_tensor and (names_gpu or code.in_module(node))
         ):
             confidence = "medium"
-        if _element_by_element(code, node, tensor):
+        if is_each:
             advice = "It does so for each element: call tolist() once, before the loop."
         message = f"{code.quote(node)} makes the host wait for the GPU {heat.when}. {advice}"
         yield Suspicion(node, message, confidence, fixable=_may_be_fixable(code, node, tensor))
@@ -236,137 +231,6 @@ def _is_unmoved_batch(code: Code, tensor: ast.expr) -> bool:
             for _, moved, target in moves(code)
         )
     )
-
-
-Wait = tuple[ast.expr, ast.expr, str]  # what waits, the tensor that it waits for, and the advice
-
-
-def _reads(code: Code) -> Iterator[Wait]:
-    for call in code.calls_named("item", "tolist"):
-        if (tensor := code.receiver(call)) is not None and not call.args:
-            kind = code.value(tensor).kind
-            may_be = kind == "unknown" and last_name(call) == "item" and not _may_be_array(code, tensor)
-            if kind == "tensor" or may_be:
-                yield call, tensor, KEEP
-    for call, tensor, target in moves(code):
-        is_tensor = (
-            code.value(tensor).kind in ("tensor", "unknown") and code.value(tensor).role != "parameter"
-        )
-        if target == "cpu" and is_tensor and code.argument(call, "non_blocking") is None:
-            yield call, tensor, "Collect the tensors on the GPU, and copy them together."
-    for call in code.calls(*AS_NUMBER):
-        compares = last_name(call) in ("max", "min")
-        for argument in call.args:
-            is_count = last_name(call) != "range" or (
-                code.value(argument).is_tensor and _is_reduced(code, argument)
-            )
-            if code.value(argument).is_tensor and _is_computed(code, argument) and is_count:
-                yield (
-                    call,
-                    argument,
-                    "Use torch.clamp, or the tensor's own max and min." if compares else KEEP,
-                )
-    printed = [each for call in (*code.calls("print"), *code.calls_named(*FORMATTERS)) for each in call.args]
-    for node in (*printed, *(each.value for each in code.nodes(ast.FormattedValue))):
-        if code.value(node).is_tensor and code.heat(node).hot and _is_computed(code, node):
-            yield node, node, "Formatting a tensor reads it: log it less often."
-
-
-def _may_be_array(code: Code, node: ast.expr) -> bool:
-    made = code.trail(
-        node, lambda each: not isinstance(each, ast.Call) or code.value(each.func).kind == "unknown"
-    )
-    return any(code.value(each).kind == "array" for each in made)
-
-
-def _is_computed(code: Code, node: ast.expr) -> bool:
-    """As opposed to an argument that is only named like a tensor."""
-    return not isinstance(node, (ast.Name, ast.Attribute)) or any(
-        isinstance(each, (ast.Call, ast.BinOp, ast.Compare, ast.AugAssign, ast.Subscript))
-        for each in code.origins(node)
-    )
-
-
-def _tests(code: Code) -> Iterator[Wait]:
-    tests = [each.test for each in code.nodes(ast.If, ast.While, ast.IfExp, ast.Assert)]  # type: ignore[attr-defined]
-    for test in tests:
-        if isinstance(test, ast.BoolOp):
-            tests += test.values
-        elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
-            tests.append(test.operand)
-        elif code.value(test).is_tensor and _is_computed(code, test) and _is_truth(code, test):
-            statement = code.statement(test)
-            raises = isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Raise)
-            if raises or isinstance(statement, ast.Assert):
-                yield test, test, "Check with torch._assert_async, or only while debugging."
-            else:
-                yield test, test, "Python branches on it: use torch.where, or test less often."
-
-
-def _is_truth(code: Code, node: ast.expr) -> bool:
-    """Only a tensor of one element can be tested, so anything else is a wrong guess that it is a tensor."""
-    return code.value(node).dtype == "bool" or _is_reduced(code, node)
-
-
-def _is_reduced(code: Code, node: ast.expr) -> bool:
-    made = code.trail(node, lambda each: isinstance(each, ast.BinOp))
-    return any(
-        isinstance(each, ast.Call) and last_name(each) in REDUCTIONS and code.value(each).is_tensor
-        for each in made
-    )
-
-
-def _sized_by_data(code: Code) -> Iterator[Wait]:
-    for call in code.calls_named(*WAITING_OPS, "where", *CHECKED_ON_HOST):
-        name, tensor, qualified = last_name(call), code.receiver(call), code.name(call)
-        is_torch = qualified.startswith("torch.")
-        if tensor is None or not (is_torch or code.value(tensor).is_tensor):
-            continue
-        spared_by, advice = WAITING_OPS.get(name, ("", FIXED_SHAPE))
-        if name in CHECKED_ON_HOST:
-            yield call, tensor, f"It checks for errors there: torch.linalg.{CHECKED_ON_HOST[name]} does not."
-        elif name == "repeat_interleave":
-            repeats = code.argument(call, "repeats", int(is_torch)) or code.value(tensor)
-            if repeats.is_tensor and code.argument(call, spared_by) is None:
-                yield call, tensor, advice
-        elif name == "one_hot":
-            if code.argument(call, spared_by, 1) is None:
-                yield call, tensor, advice
-        elif name != "where" or (is_torch and len(call.args) + len(call.keywords) == 1):
-            yield call, tensor, advice
-    for call in code.calls("torch.arange", "torch.zeros", "torch.ones", "torch.empty"):
-        yield from _sizes(code, call, call.args)
-
-
-def _indexed_by_data(code: Code) -> Iterator[Wait]:
-    # With a number on its right, `x[mask] = ...` is a masked_fill.
-    stores = [each.targets[0] for each in code.nodes(ast.Assign) if code.value(each.value).is_tensor]
-    seen = set()
-    for node in (*code.nodes(ast.Subscript), *stores):
-        if not isinstance(node, ast.Subscript) or code.value(node.value).kind == "array":
-            continue
-        for index in node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]:
-            mask = code.value(index)
-            if isinstance(index, ast.Slice):
-                yield from _sizes(code, node, [each for each in (index.lower, index.upper) if each])
-            elif (mask.is_tensor and mask.dtype == "bool") or (
-                mask.kind == "unknown"
-                and code.value(node.value).is_tensor
-                and all(isinstance(each, ast.Compare) for each in code.origins(index) or [index])
-            ):
-                if (key := (code.function(index), dotted(index) or index)) not in seen:  # once for each mask
-                    yield node, index, f"The mask decides the result's size. {FIXED_SHAPE}"
-                seen.add(key)
-
-
-def _sizes(code: Code, node: ast.expr, sizes: Sequence[ast.expr]) -> Iterator[Wait]:
-    for size in sizes:
-        if code.value(size).is_tensor and _is_reduced(code, size):
-            yield (
-                node,
-                size,
-                f"{code.quote(size)} is a tensor, and is read to be a size. Work it out on the host.",
-            )
 
 
 def _element_by_element(code: Code, node: ast.expr, tensor: ast.expr) -> bool:

@@ -51,15 +51,8 @@ SMALLEST_SHARE = 0.05
 LEAST_SAMPLE_WORK = 0.25
 # Outside a DataLoader, input is told by the libraries that it uses or by its function's name.
 INPUT_LIBRARIES = (
-    *(
-        "PIL.",
-        "cv2.",
-        "imageio.",
-        "skimage.",
-        "albumentations.",
-        "torchvision.transforms.",
-        "torchvision.io.",
-    ),
+    *("PIL.", "cv2.", "imageio.", "skimage.", "albumentations."),
+    *("torchvision.transforms.", "torchvision.io."),
     *("librosa.", "soundfile.", "torchaudio.", "decord.", "av.", "h5py.", "datasets.", "webdataset."),
     *("tokenizers.", "tiktoken.", "sentencepiece.", "transformers.tokenization_", "transformers.image_"),
     *("transformers.processing_", "transformers.feature_extraction_"),
@@ -97,7 +90,12 @@ def _loaders(profile: Profile) -> Iterator[Claim]:
         setting = min(settings, key=lambda each: each.facts["workers"], default=None)
         makers = list(dict.fromkeys(filter(None, (profile.place(each.stack) for each in settings))))
         stack, inside = _in_workers(profile, setting) or (stack, "")
-        related = [profile.place(reader), *makers, *_counts(profile, makers), *profile.callers(stack)]
+        related = [
+            profile.place(reader),
+            *makers,
+            *_worker_settings(profile, makers),
+            *profile.callers(stack),
+        ]
         advice = _advice(profile, setting)
         waits = f"The step waits for the DataLoader{'' if inside else _library(profile, own)}."
         message = f"{waits} {inside}{_hidden(profile, own)}{advice}"
@@ -124,7 +122,7 @@ def _in_workers(profile: Profile, loader: Setting | None) -> tuple[int, str] | N
     )
 
 
-def _counts(profile: Profile, makers: list[Place]) -> list[Place]:
+def _worker_settings(profile: Profile, makers: list[Place]) -> list[Place]:
     """Where else the workers may be set: by name in another file, or for a Trainer in its arguments."""
     if not any("DataLoader" in profile.text(each) for each in makers) and (
         trainers := mentions(profile, r"TrainingArguments\(")
@@ -166,7 +164,8 @@ def _hidden(profile: Profile, own: Ids) -> str:
 def _advice(profile: Profile, loader: Setting | None) -> str:
     cores = profile.recording.machine.get("cores")
     in_process = f"{LOADER}#_SingleProcess"
-    if not loader.facts["workers"] if loader else profile.events.name.startswith(in_process).any():
+    has_workers = loader.facts["workers"] if loader else not profile.events.name.startswith(in_process).any()
+    if not has_workers:
         return "It has no workers: make a sample cheaper, or set num_workers if there are spare cores."
     if loader is None:
         return "Make a sample cheaper, or give it more workers."

@@ -202,7 +202,6 @@ def _unwanted_weights(code: Code) -> Iterator[Suspicion]:
 
 
 def _spelt_out(code: Code) -> Iterator[Suspicion]:
-
     def passes(node: ast.AST) -> bool:
         if isinstance(node, ast.Call):
             return bool(ON_THE_WAY.fullmatch(_op(code, node)) or code.origins(node))

@@ -26,7 +26,6 @@ from flopsan.rules import (
     Value,
     dotted,
     how_often,
-    last_name,
 )
 from flopsan.rules.tables import Ids, events_by_statement, flat_shapes, positions
 
@@ -116,9 +115,10 @@ def check(code: Code) -> Iterator[Suspicion]:
         )
         return Suspicion(node, message, "low" if on_purpose else "medium", fixable=fixable)
 
-    for call in code.calls_named(*SWITCHES):
-        if (on := code.argument(call, "enabled", 0)) and on.constant is False:
-            yield chosen(call, f"This switches off {SWITCHES[last_name(call)]} for the whole process.")
+    for switch, back_end in SWITCHES.items():
+        for call in code.calls_named(switch):
+            if (on := code.argument(call, "enabled", 0)) and on.constant is False:
+                yield chosen(call, f"This switches off {back_end} for the whole process.")
     for call in code.calls_named("sdpa_kernel"):
         if code.mentions(r"\bMATH\b", call) and not code.mentions("FLASH|EFFICIENT|CUDNN", call):
             yield chosen(
@@ -130,7 +130,7 @@ def check(code: Code) -> Iterator[Suspicion]:
             yield chosen(
                 call,
                 'Eager attention stores the whole matrix of scores. Ask for attn_implementation="sdpa".',
-                True,
+                fixable=True,
             )
     for node in code.nodes(ast.Assign) if code.mentions(r"cudnn\.enabled") else ():
         if dotted(node.targets[0]).endswith("cudnn.enabled") and code.value(node.value).constant is False:

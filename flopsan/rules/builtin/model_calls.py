@@ -7,9 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from flopsan.rules import Place, Profile
-from flopsan.rules.tables import NONE, Ids, positions, totals
+from flopsan.rules.tables import MOST_RELATED, NONE, Ids, positions, totals
 
-MOST_RELATED = 5
 # A model with less of the forward passes' time than this is not worth changing.
 SMALLEST_MODEL = 0.1
 

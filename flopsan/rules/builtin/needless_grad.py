@@ -32,7 +32,11 @@ from flopsan.rules.tables import NONE, Ids, joined, split
 EVALUATING = re.compile(
     r"(^|[._])(eval|evaluate|evaluation|val|valid|validate|validation|test|predict|infer|inference)(_\w+)?$"
 )
-GRADIENTS = r"backward\(|autograd|\.grad\b|\.step\(|requires_grad|[Aa]ttack|set_grad_enabled|enable_grad"
+# The backward pass may be out of sight, as in timm's `loss_scaler(loss, optimizer)`.
+GRADIENTS = (
+    r"backward\(|autograd|\.grad\b|\.step\(|zero_grad|\boptimizer\b|requires_grad|[Aa]ttack|set_grad_enabled"
+    r"|enable_grad"
+)
 PLAIN = ("staticmethod", "classmethod")  # any other decorator may turn gradients off
 IN_MODEL = re.compile(r"(^|\.)(forward|__call__)$")
 # The most that turning gradients off gives back, of the time in calls and of the CPU's arithmetic.

@@ -62,7 +62,8 @@ ADVICE = {
     "convolution": "The convolution is planned for each shape (see cudnn.benchmark): pad",
 }
 SWITCH = r"cudnn\.benchmark\s*=|\bbenchmark\s*=\s*True"
-FEWEST_WHOLE = 16
+# In a job with no steps each layer's first shape is new too, so this many plans count as one shape.
+PLANS_A_SHAPE = 16
 # By the virtual GPU's reason for a plan: the rewrite, the confidence and the advice.
 MODELLED = {
     "attention": ("sdpa-backends", "medium", f"On a GPU where torch picks it, {ADVICE['cudnn_attention']}"),
@@ -92,9 +93,8 @@ def modelled(profile: Profile) -> Iterator[Claim]:
     plans = profile.where(events.name == PLAN)
     for reason, (rewrite, confidence, why) in MODELLED.items():
         for place, own in events_by_statement(profile, plans[events.content[plans] == reason]):
-            # With no steps, each layer's first shape would count too.
             steps = len(set(events.step[own].tolist()))
-            if (steps if profile.recording.signal else len(own) // FEWEST_WHOLE) < FEWEST_SHAPES:
+            if (steps if profile.recording.signal else len(own) // PLANS_A_SHAPE) < FEWEST_SHAPES:
                 continue
             switches = mentions(profile, SWITCH) if reason == "benchmark" else []
             yield Claim(

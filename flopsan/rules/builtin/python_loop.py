@@ -64,7 +64,8 @@ def check(code: Code) -> Iterator[Suspicion]:
         )
         message = MESSAGE.format("class by class" if by_class else "row by row")
         if found.isdisjoint(code.loops(loop)):
-            found.update([loop] * sure)
+            if sure:
+                found.add(loop)
             yield Suspicion(loop, message, "medium" if sure else "low", last=loop.body[-1])
 
 

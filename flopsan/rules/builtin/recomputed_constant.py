@@ -102,7 +102,7 @@ TABLE_BUILDER = re.compile(
 
 
 def check(code: Code) -> Iterator[Suspicion]:
-    first: dict[object, list[ast.Call]] = defaultdict(list)
+    by_function: dict[object, list[ast.Call]] = defaultdict(list)
     for call in code.calls_named(*TABLE_OPS):
         value = code.value(call)
         if value.varies < DATA and (value.is_tensor or value.element.is_tensor) and code.heat(call).warm:
@@ -110,12 +110,13 @@ def check(code: Code) -> Iterator[Suspicion]:
             if any(
                 last_name(each) in SOURCES and code.function(each) is code.function(call) for each in made
             ):
-                first[code.function(call)].append(call)
+                by_function[code.function(call)].append(call)
     for call in code.nodes(ast.Call) if code.mentions("rotary|rope|freqs|sincos|sinusoid|pos_emb") else ():
         unseen = code.value(call).kind == "unknown" and not code.value(call).role and not code.origins(call)
-        if unseen and TABLE_BUILDER.search(last_name(call)) and code.value(call).varies < DATA:
-            first[code.function(call)] += [call] * code.heat(call).hot
-    for calls in filter(None, first.values()):
+        is_table = unseen and TABLE_BUILDER.search(last_name(call)) and code.value(call).varies < DATA
+        if is_table and code.heat(call).hot:
+            by_function[code.function(call)].append(call)
+    for calls in by_function.values():
         call, *others = sorted(calls, key=lambda each: each.lineno)
         heat = code.heat(call)
         yield Suspicion(

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from flopsan.rules import Claim, Code, Profile, Rule, Simulator, Suspicion, Trace, last_name
 from flopsan.rules.builtin.mentions import mentions
 from flopsan.rules.builtin.model_calls import model_places
-from flopsan.rules.tables import Ids, by_statement, common_stack, flat_shapes, positions, short
+from flopsan.rules.tables import NONE, Ids, by_statement, common_stack, flat_shapes, positions, short
 
 FLOAT32 = re.compile(
     r"sgemm|scudnn|f32f32_f32f32_f32|_simt_s|(dgrad|wgrad_alg\d)\w*_engine(_NHWC)?<float|^Cijk_\w+?_S_?B_"
@@ -63,7 +63,7 @@ def find(profile: Profile) -> Iterator[Claim]:
     for own, stack in by_statement(profile, misaligned[~batched]):
         kernel = _costliest(profile, own)
         shapes = (
-            events.shapes.pick(events.parent[events.parent[[kernel]]])[0] if events.op[kernel] >= 0 else ""
+            events.shapes.pick(events.parent[events.parent[[kernel]]])[0] if events.op[kernel] != NONE else ""
         )
         odd = sorted({size for shape in flat_shapes(shapes) for size in shape if size % 8 and size > 8})
         yield Claim(

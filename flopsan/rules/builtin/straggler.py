@@ -53,9 +53,8 @@ class Note:
     rank: int
     wall_ns: int
     is_live: bool
-    collectives: dict[
-        Collective, tuple[int, float, float]
-    ]  # its length, how much is exposed, what that costs
+    # Each one's length, how much of that is exposed, and what that costs.
+    collectives: dict[Collective, tuple[int, float, float]]
     doings: dict[Doing, float]
 
 

@@ -157,15 +157,13 @@ def _moves_module(profile: Profile, burst: Ids) -> bool:
 def check(code: Code) -> Iterator[Suspicion]:
     trips: dict[tuple[str, str], dict[str, ast.Call]] = defaultdict(dict)
     for call, moved, target in moves(code):
-        is_statement = isinstance(code.statement(call), ast.Expr) and code.parent(call) is code.statement(
-            call
-        )
+        statement = code.statement(call)
+        is_statement = isinstance(statement, ast.Expr) and statement.value is call
         name, symbol = dotted(moved), code.symbol(call)
         # Moving a tensor and dropping the result does nothing, so that is a module too.
         if name and (code.value(moved).kind == "module" or is_statement) and code.heat(call).level != "once":
-            trips[symbol.rpartition(".")[0] if name.startswith("self.") else symbol, name].setdefault(
-                target, call
-            )
+            scope = symbol.rpartition(".")[0] if name.startswith("self.") else symbol
+            trips[scope, name].setdefault(target, call)
     for (_, name), trip in trips.items():
         if len(trip) == 2 and not code.mentions(r"\.backward\(|optimizer|save", code.function(trip["cpu"])):
             heat = code.heat(trip["cpu"])

@@ -45,7 +45,7 @@ def check(code: Code) -> Iterator[Suspicion]:
                 node,
                 "The image is made float in the input pipeline, so four times its bytes leave the worker "
                 "and cross the bus. Keep it uint8, and cast on the GPU.",
-                "low" if re.search(NEEDS_FLOAT, "\n".join(rest)) else "medium",
+                "low" if code.host_only or re.search(NEEDS_FLOAT, "\n".join(rest)) else "medium",
                 fixable=False,
             )
     for call in code.calls_named("astype", "to", "type", "byte") if code.mentions(r"uint8|\.byte\(") else ():

@@ -1,0 +1,162 @@
+"""For `host-sync`: the expressions that read a tensor's values on the host, and so wait for the GPU."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Iterator, Sequence
+
+from flopsan.rules import Code, dotted, last_name
+from flopsan.rules.builtin.transfers import moves
+
+KEEP = "Keep the value on the GPU, and read it only when it is logged."
+FIXED_SHAPE = "Keep the shape fixed, and multiply by a mask."
+# Each with the argument that spares the wait, and the advice.
+WAITING_OPS = {
+    **dict.fromkeys(
+        ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive"), ("", FIXED_SHAPE)
+    ),
+    **dict.fromkeys(("equal", "allclose"), ("", "Compare less often, or keep the answer as a tensor.")),
+    "bincount": ("", "Count with scatter_add_ into a tensor of known size."),
+    "repeat_interleave": ("output_size", "Pass output_size."),
+    "one_hot": ("num_classes", "Pass num_classes."),
+}
+CHECKED_ON_HOST = {"inv": "inv_ex", "inverse": "inv_ex", "cholesky": "cholesky_ex", "solve": "solve_ex"}
+AS_NUMBER = tuple(f"builtins.{name}" for name in ("int", "float", "bool", "max", "min", "range", "round"))
+REDUCTIONS = ("sum", "max", "min", "argmax", "argmin", "count_nonzero", "amax", "prod")
+FORMATTERS = ("format", "info", "warning", "add_scalar")
+Wait = tuple[ast.expr, ast.expr, str]  # what waits, the tensor that it waits for, and the advice
+
+
+def waits(code: Code) -> Iterator[Wait]:
+    """However often they run, and wherever their tensors are."""
+    for kind in (_reads, _tests, _sized_by_data, _indexed_by_data):
+        yield from kind(code)
+
+
+def _reads(code: Code) -> Iterator[Wait]:
+    for call in code.calls_named("item", "tolist"):
+        if (tensor := code.receiver(call)) is not None and not call.args:
+            kind = code.value(tensor).kind
+            may_be = kind == "unknown" and last_name(call) == "item" and not _may_be_array(code, tensor)
+            if kind == "tensor" or may_be:
+                yield call, tensor, KEEP
+    for call, tensor, target in moves(code):
+        is_tensor = (
+            code.value(tensor).kind in ("tensor", "unknown") and code.value(tensor).role != "parameter"
+        )
+        if target == "cpu" and is_tensor and code.argument(call, "non_blocking") is None:
+            yield call, tensor, "Collect the tensors on the GPU, and copy them together."
+    for call in code.calls(*AS_NUMBER):
+        compares = last_name(call) in ("max", "min")
+        for argument in call.args:
+            is_count = last_name(call) != "range" or (
+                code.value(argument).is_tensor and _is_reduced(code, argument)
+            )
+            if code.value(argument).is_tensor and _is_computed(code, argument) and is_count:
+                yield (
+                    call,
+                    argument,
+                    "Use torch.clamp, or the tensor's own max and min." if compares else KEEP,
+                )
+    printed = [each for call in (*code.calls("print"), *code.calls_named(*FORMATTERS)) for each in call.args]
+    for node in (*printed, *(each.value for each in code.nodes(ast.FormattedValue))):
+        if code.value(node).is_tensor and code.heat(node).hot and _is_computed(code, node):
+            yield node, node, "Formatting a tensor reads it: log it less often."
+
+
+def _may_be_array(code: Code, node: ast.expr) -> bool:
+    made = code.trail(
+        node, lambda each: not isinstance(each, ast.Call) or code.value(each.func).kind == "unknown"
+    )
+    return any(code.value(each).kind == "array" for each in made)
+
+
+def _is_computed(code: Code, node: ast.expr) -> bool:
+    """As opposed to an argument that is only named like a tensor."""
+    return not isinstance(node, (ast.Name, ast.Attribute)) or any(
+        isinstance(each, (ast.Call, ast.BinOp, ast.Compare, ast.AugAssign, ast.Subscript))
+        for each in code.origins(node)
+    )
+
+
+def _tests(code: Code) -> Iterator[Wait]:
+    tests = [each.test for each in code.nodes(ast.If, ast.While, ast.IfExp, ast.Assert)]  # type: ignore[attr-defined]
+    for test in tests:
+        if isinstance(test, ast.BoolOp):
+            tests += test.values
+        elif isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
+            tests.append(test.operand)
+        elif code.value(test).is_tensor and _is_computed(code, test) and _is_truth(code, test):
+            statement = code.statement(test)
+            raises = isinstance(statement, ast.If) and isinstance(statement.body[-1], ast.Raise)
+            if raises or isinstance(statement, ast.Assert):
+                yield test, test, "Check with torch._assert_async, or only while debugging."
+            else:
+                yield test, test, "Python branches on it: use torch.where, or test less often."
+
+
+def _is_truth(code: Code, node: ast.expr) -> bool:
+    """Only a tensor of one element can be tested, so anything else is a wrong guess that it is a tensor."""
+    return code.value(node).dtype == "bool" or _is_reduced(code, node)
+
+
+def _is_reduced(code: Code, node: ast.expr) -> bool:
+    made = code.trail(node, lambda each: isinstance(each, ast.BinOp))
+    return any(
+        isinstance(each, ast.Call) and last_name(each) in REDUCTIONS and code.value(each).is_tensor
+        for each in made
+    )
+
+
+def _sized_by_data(code: Code) -> Iterator[Wait]:
+    names = (*WAITING_OPS, "where", *CHECKED_ON_HOST)
+    named = {call: name for name in names for call in code.calls_named(name)}
+    for call, name in named.items():
+        tensor, is_torch = code.receiver(call), code.name(call).startswith("torch.")
+        if tensor is None or not (is_torch or code.value(tensor).is_tensor):
+            continue
+        spared_by, advice = WAITING_OPS.get(name, ("", FIXED_SHAPE))
+        if name in CHECKED_ON_HOST:
+            yield call, tensor, f"It checks for errors there: torch.linalg.{CHECKED_ON_HOST[name]} does not."
+        elif name == "repeat_interleave":
+            repeats = code.argument(call, "repeats", int(is_torch)) or code.value(tensor)
+            if repeats.is_tensor and code.argument(call, spared_by) is None:
+                yield call, tensor, advice
+        elif name == "one_hot":
+            if code.argument(call, spared_by, 1) is None:
+                yield call, tensor, advice
+        elif name != "where" or (is_torch and len(call.args) + len(call.keywords) == 1):
+            yield call, tensor, advice
+    for call in code.calls("torch.arange", "torch.zeros", "torch.ones", "torch.empty"):
+        yield from _sizes(code, call, call.args)
+
+
+def _indexed_by_data(code: Code) -> Iterator[Wait]:
+    # With a number on its right, `x[mask] = ...` is a masked_fill.
+    stores = [each.targets[0] for each in code.nodes(ast.Assign) if code.value(each.value).is_tensor]
+    seen = set()
+    for node in (*code.nodes(ast.Subscript), *stores):
+        if not isinstance(node, ast.Subscript) or code.value(node.value).kind == "array":
+            continue
+        for index in node.slice.elts if isinstance(node.slice, ast.Tuple) else [node.slice]:
+            mask = code.value(index)
+            if isinstance(index, ast.Slice):
+                yield from _sizes(code, node, [each for each in (index.lower, index.upper) if each])
+            elif (mask.is_tensor and mask.dtype == "bool") or (
+                mask.kind == "unknown"
+                and code.value(node.value).is_tensor
+                and all(isinstance(each, ast.Compare) for each in code.origins(index) or [index])
+            ):
+                if (key := (code.function(index), dotted(index) or index)) not in seen:  # once for each mask
+                    yield node, index, f"The mask decides the result's size. {FIXED_SHAPE}"
+                seen.add(key)
+
+
+def _sizes(code: Code, node: ast.expr, sizes: Sequence[ast.expr]) -> Iterator[Wait]:
+    for size in sizes:
+        if code.value(size).is_tensor and _is_reduced(code, size):
+            yield (
+                node,
+                size,
+                f"{code.quote(size)} is a tensor, and is read to be a size. Work it out on the host.",
+            )

@@ -1,0 +1,125 @@
+"""What `check` reports by default, and what it leaves alone."""
+
+import pytest
+
+from flopsan import api
+
+NET = """import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        self.head = nn.Linear(8, 1)
+
+    def forward(self, x):
+        return self.head(x) / x.abs().max().item()
+"""
+TRAIN = """import torch
+from net import Net
+
+def main():
+    model = Net()
+    for inputs in torch.utils.data.DataLoader(rows):
+        loss = model(inputs).sum()
+        loss.backward()
+        print(loss.item())
+
+if __name__ == "__main__":
+    main()
+"""
+LOOP = "import gc, torch\nfor batch in loader:\n    loss = model(batch).mean()\n    loss.backward()\n    "
+
+
+@pytest.fixture
+def check(project):
+    def findings(rule, confidence=None, **files):
+        for name, text in files.items():
+            project.write(f"{name}.py", text)
+        result = api.check(cwd=project.folder, select=[rule], confidence=confidence, cache=False)
+        assert not result.warnings
+        return result.findings
+
+    return findings
+
+
+def files_of(findings):
+    return sorted(each.file for each in findings)
+
+
+def test_the_syncs_of_a_job_that_names_no_device_are_shown_only_on_request(check):
+    assert not check("host-sync", train=TRAIN, net=NET)
+    assert files_of(check("host-sync", "low")) == ["net.py", "train.py"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train": TRAIN.replace("Net()", "Net().to(where)")},
+        {"train": TRAIN.replace("Net()", "torch.load(path)")},
+        {"train": f"import places\n{TRAIN}", "places": "import torch\ntorch.set_default_device('cuda')"},
+        {"train": TRAIN, "serve": "from net import Net\nmodel = Net().cuda()"},
+    ],
+    ids=["moved", "loaded", "by an import", "by another script"],
+)
+def test_a_job_whose_model_may_be_on_a_device_has_syncs(check, files):
+    assert files_of(check("host-sync", net=NET, **files)) == ["net.py", "train.py"]
+
+
+def test_a_model_that_no_script_loops_over_may_be_on_a_device(check):
+    assert check("host-sync", net=f"{NET}\nif __name__ == '__main__':\n    Net()(sample)")
+
+
+@pytest.mark.parametrize(("line", "count"), [("inputs = json.dumps(batch)", 0), ("import torch_npu", 1)])
+def test_only_a_word_that_names_an_accelerator_outweighs_a_device_of_cpu(check, line, count):
+    assert len(check("host-sync", train=f"device = 'cpu'\n{LOOP}print(loss.item())\n{line}")) == count
+
+
+@pytest.mark.parametrize(("argument", "count"), [("", 1), ("2", 1), ("1", 0), ("generation=0", 0)])
+def test_only_a_full_collection_is_a_finding(check, argument, count):
+    assert len(check("collector-in-loop", train=f"{LOOP}gc.collect({argument})")) == count
+
+
+@pytest.mark.parametrize(
+    ("rule", "imported", "call", "words"),
+    [
+        ("collector-in-loop", "torch.cuda import empty_cache", "alias()", ["memory cache"]),
+        ("missing-fast-kernel", "torch.backends.cuda import enable_flash_sdp", "alias(False)", ["flash"]),
+        ("host-sync", "torch.nn.functional import one_hot", "alias(loss, 10)", []),
+    ],
+)
+def test_a_function_is_the_same_under_another_name(check, rule, imported, call, words):
+    findings = check(rule, train=f"from {imported} as alias\n{LOOP}{call}")
+    assert all(word in each.message for each, word in zip(findings, words, strict=True))
+
+
+def test_a_loop_that_hands_its_optimizer_to_a_library_is_no_evaluation(check):
+    source = """
+    def distill(student, teacher, loader, optimizer, loss_scaler):
+        teacher.eval()
+        for x in loader:
+            loss_scaler((student(x) - teacher(x)).square().mean(), optimizer)
+    """
+    assert not check("needless-grad", train=source)
+
+
+@pytest.mark.parametrize(
+    ("line", "count"),
+    [
+        ("mean = accelerator.gather(loss.repeat(8)).mean()", 1),
+        ("mean = self.accelerator.reduce(loss, 'mean')", 1),
+        ("if step % 100 == 0: accelerator.gather(loss)", 0),
+        ("labels = accelerator.gather(batch.labels)", 0),
+        ("picked = scores.gather(loss, 0)", 0),
+    ],
+)
+def test_a_metric_that_accelerate_gathers_at_every_step_is_communication(check, line, count):
+    assert len(check("exposed-communication", train=LOOP + line)) == count
+
+
+def test_what_accelerate_gathers_is_a_tensor_on_the_device(check):
+    assert check("host-sync", train=f"{LOOP}losses += accelerator.gather_for_metrics(loss).tolist()")
+
+
+def test_the_guard_of_a_case_is_read(check):
+    source = f"{LOOP}match mode:\n        case 1 if loss.item() > 1:\n            pass"
+    assert check("host-sync", train=source)
