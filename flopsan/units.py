@@ -26,6 +26,10 @@ def percent(share: float) -> str:
     return f"{share:.1%}" if share < 0.0095 else f"{share:.0%}"
 
 
+def speedup(ratio: float, low: float, high: float) -> str:
+    return f"{ratio:.2f}x ({low:.2f} to {high:.2f})"
+
+
 def counted(count: float, noun: str) -> str:
     """As `1 sync`, `0.05 syncs` or `1,200 syncs`."""
     number = f"{count:,.0f}" if count >= 100 else f"{count:.3g}"

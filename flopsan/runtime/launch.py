@@ -18,6 +18,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+from flopsan import units
 from flopsan.errors import FlopsanError, JobError
 from flopsan.runtime import processes
 from flopsan.runtime.cuda_advice import cuda_advice
@@ -267,7 +268,7 @@ class Launch:
     def _failure(self, what: str) -> JobError:
         main = self.journals.main()
         steps = len(main.all("step")) if main else 0
-        when = f"After {steps} step{'s' * (steps != 1)}, the job" if steps else "The job"
+        when = f"After {units.counted(steps, 'step')}, the job" if steps else "The job"
         log = self._read_log()
         advice = (self._scratch.refusal(log), cuda_advice(log, self.job.virtual_gpu))
         return JobError(" ".join(filter(None, [f"{when} {what}.", *advice, self._log_end()])))

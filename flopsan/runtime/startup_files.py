@@ -112,12 +112,16 @@ def _kind(name: str, contents: list[str]) -> str:
 
 
 def _new_entries(overlay: Overlay, name: str) -> Iterator[str]:
-    """The topmost files and folders that exist only in the overlay."""
+    """The topmost files and folders that the job made.
+
+    Not those that another program has since removed from the real folder, as happens all the time in /tmp.
+    """
+    were_real = overlay.listed(overlay.root + name)
     for entry in list(os.scandir(overlay.root + name)):
         real = f"{name}/{entry.name}"
         if entry.name == "__pycache__" or entry.name.endswith(".lock"):
             continue
-        if not os.path.lexists(real):
+        if entry.name not in were_real and not os.path.lexists(real):
             yield real
         elif entry.is_dir(follow_symlinks=False):
             yield from _new_entries(overlay, real)

@@ -61,21 +61,22 @@ def copy_file(source: str, target: str, *, content: bool = True) -> None:
     """Copy a file with its mode and times."""
     found = posix.stat(source)
     with contextlib.ExitStack() as stack:
-        writer = posix.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        stack.callback(os.close, writer)
-        if content:
+        if content:  # The target may be a real file that the user allowed, so fail before it is emptied.
             reader = posix.open(source, os.O_RDONLY)
             stack.callback(os.close, reader)
             if found.st_size > _CHUNK_BYTES:
-                _require_space(writer, source, found.st_size)
+                _require_space(source, target, found.st_size)
+        writer = posix.open(target, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        stack.callback(os.close, writer)
+        if content:
             _copy_content(reader, writer)
         with contextlib.suppress(OSError):  # Some network and FAT file systems have neither.
             posix.fchmod(writer, stat.S_IMODE(found.st_mode))
             posix.utime(writer, ns=(found.st_atime_ns, found.st_mtime_ns))
 
 
-def _require_space(fd: int, source: str, size_bytes: int) -> None:
-    space = os.fstatvfs(fd)
+def _require_space(source: str, target: str, size_bytes: int) -> None:
+    space = posix.statvfs(target if status(target) else os.path.dirname(target))
     if size_bytes > space.f_bavail * space.f_frsize * _SHARE_OF_FREE_SPACE:
         message = "flopsan has no room to copy a file that the job opens for writing (see --allow-write)"
         raise OSError(errno.ENOSPC, message, source)

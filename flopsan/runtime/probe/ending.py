@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import builtins
-import contextlib
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 import torch
+
+from .tensors import tensor_like
 
 MOST_FRAMES = 8
 MOST_VARIABLES = 64
@@ -48,8 +49,7 @@ class Ending:
             )
             for name, value in own.items():
                 if type(value).__name__ == "ndarray" and value.size <= MOST_ELEMENTS:
-                    with contextlib.suppress(TypeError, ValueError):  # an array of objects
-                        value = torch.tensor(value.copy())
+                    value = tensor_like(value)
                 if isinstance(value, torch.Tensor) and value.numel() <= MOST_ELEMENTS:
                     found.append((f"`{name}` at the end of {function}", value))
         return found[-MOST_VARIABLES:]

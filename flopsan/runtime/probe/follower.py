@@ -45,7 +45,7 @@ class Follower:
     def __init__(self, plan: dict[str, Any], project: Project, coverage: Coverage) -> None:
         self._plan, self._project, self._coverage = plan, project, coverage
         self._hooks = Hooks(self)
-        self._ticker = Ticker()
+        self._ticker = Ticker(self._on_fault)
         self._trains: bool | None = None
         self._gpu, self._is_real = None, plan["task"] == "watch"
         if plan.get("virtual_gpu"):
@@ -202,16 +202,19 @@ class Follower:
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:
-        """The probe's faults end the launch as its own. Raised, they would look like the job's."""
         try:
             with virtual.uncounted() if self._gpu else _NOTHING:
                 yield
         except Exception as error:
-            if isinstance(self._task, OnRequest):
-                self._task.abandon(error)
-                return
-            self._journal.write("fault", message=f"{error}", traceback=traceback.format_exc())
-            self._halt()
+            self._on_fault(error)
+
+    def _on_fault(self, error: Exception) -> None:
+        """The probe's faults end the launch as its own. Raised, they would look like the job's."""
+        if isinstance(self._task, OnRequest):
+            self._task.abandon(error)
+            return
+        self._journal.write("fault", message=f"{error}", traceback=traceback.format_exc())
+        self._halt()
 
     def _at_exit(self) -> None:
         ended_ns = time.perf_counter_ns()

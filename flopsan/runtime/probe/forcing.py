@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from . import virtual
-from .hooks import Call
+from .hooks import Call, argument
 from .machine import rank_facts
 from .private import local_part
 from .sketch import sketch
@@ -89,8 +89,7 @@ class Forcing(Task):
             self._before = [
                 (name, each, local_part(each).detach().to("cpu", copy=True)) for name, each in parameters
             ]
-        args, kwargs = call
-        closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+        closure = argument(call, 1, "closure")
         if not callable(closure):
             self._force(parameters, optimizer)
             return call
@@ -100,11 +99,10 @@ class Forcing(Task):
             self._force(parameters, optimizer)
             return loss
 
-        return (
-            (args, {**kwargs, "closure": forced_closure})
-            if len(args) < 2
-            else ((args[0], forced_closure), kwargs)
-        )
+        args, kwargs = call
+        if len(args) < 2:
+            return args, {**kwargs, "closure": forced_closure}
+        return (args[0], forced_closure, *args[2:]), kwargs
 
     @virtual.aside()
     def _force(self, parameters: list[tuple[str, Any]], optimizer: Any) -> None:
@@ -139,7 +137,8 @@ class Forcing(Task):
         for name, parameter, before in self._before:
             after = local_part(parameter).detach().cpu().to(torch.promote_types(before.dtype, torch.float32))
             # An update far smaller than its weight is mostly the rounding of that weight.
-            rounding = float(after.norm()) * torch.finfo(before.dtype).eps
+            is_exact = not (before.is_floating_point() or before.is_complex())  # such as a step counter
+            rounding = 0.0 if is_exact else float(after.norm()) * torch.finfo(before.dtype).eps
             self._record("update", name, after - before, rounding=rounding)
         self._before = []
 

@@ -176,6 +176,14 @@ class Scaled:
         self.optimizer = optimizer
 
 
+def argument(call: Call, position: int, *keywords: str) -> Any:
+    """One argument of a call, however it was passed. None if it was not."""
+    args, kwargs = call
+    if position < len(args):
+        return args[position]
+    return next((kwargs[keyword] for keyword in keywords if keyword in kwargs), None)
+
+
 def _itself(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0]
 
@@ -186,4 +194,4 @@ def is_batch(phase: str, subject: Any) -> bool:
 
 
 def _scaled_optimizer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Scaled:
-    return Scaled(args[1] if len(args) > 1 else kwargs.get("optimizer"))
+    return Scaled(argument((args, kwargs), 1, "optimizer"))

@@ -70,10 +70,10 @@ class OnRequest(Profiling):
         self.process.ticker.start()
 
     def _hand_in(self) -> None:
-        self._is_at_work = False
         self.process.ticker.stop()
         super().finish(time.perf_counter_ns())
         self.journal.write("end", stopped=True, files=self.process.project.files(), machine=machine())
+        self._is_at_work = False  # only now, so that `abandon` reports a failure to save
         self.journal.close()
 
     def finish(self, end_ns: int) -> None:

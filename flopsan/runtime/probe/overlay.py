@@ -175,6 +175,14 @@ class Overlay:
         with open(posix.open(self._listing(shadow), os.O_WRONLY | os.O_CREAT, 0o600), "ab") as listing:
             listing.write(os.fsencode("\0".join(["", *names, ""])))
 
+    def listed(self, shadow: str) -> set[str]:
+        """The entries that an expanded folder took from the real one, which may have lost them since."""
+        try:
+            with open(posix.open(self._listing(shadow), os.O_RDONLY), "rb") as listing:
+                return set(os.fsdecode(listing.read()).split("\0"))
+        except FileNotFoundError:
+            return set()
+
     def stand_in(self, source: str, shadow: str) -> None:
         target = disk.link_target(source)
         posix.symlink(self.inward(target) if target else MARK + source, shadow)

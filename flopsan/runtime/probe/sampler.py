@@ -23,9 +23,13 @@ Sample = tuple[int, str, str, str]  # stack, phase, the library function called,
 
 
 class Ticker:
-    """Calls `on_tick(frame, ticks)` on a fixed grid of times, as soon as Python can after each."""
+    """Calls `on_tick(frame, ticks)` on a fixed grid of times, as soon as Python can after each.
 
-    def __init__(self) -> None:
+    An error in a signal handler is raised in the line that it interrupted, so `on_fault` takes it instead.
+    """
+
+    def __init__(self, on_fault: Callable[[Exception], None] | None = None) -> None:
+        self._on_fault = on_fault
         self.on_tick: Callable[[FrameType, int], None] | None = None
         self._running = self._gives_way = False
         self._next_ns = 0
@@ -86,8 +90,12 @@ class Ticker:
                     self.on_tick(frame, ticks)
         except RecursionError:
             pass  # the job is at its limit, and must not fail for the probe's frames
-        # Armed one tick at a time, so that a long native call is interrupted once at most.
-        _setitimer(signal.ITIMER_REAL, max(self._next_ns - time.perf_counter_ns(), 50_000) / 1e9)
+        except Exception as error:
+            if self._on_fault is None:
+                raise
+            self._on_fault(error)
+        if self._running:  # armed one tick at a time, so that a long native call is interrupted once at most
+            _setitimer(signal.ITIMER_REAL, max(self._next_ns - time.perf_counter_ns(), 50_000) / 1e9)
 
 
 _signal = signal.signal

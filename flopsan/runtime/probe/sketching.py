@@ -6,27 +6,27 @@ import contextlib
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from . import batches, horizon, private, virtual
+from . import batches, horizon, private
 from .dropout import Dropout
 from .ending import Ending
 from .forcing import Forcing
-from .hooks import Call, EndOfEpoch, Scaled, is_batch
+from .hooks import Call, EndOfEpoch, Scaled, argument, is_batch
 from .imports import after_import
 from .lasting import Lasting
 from .machine import rank_facts
 from .task import Process
-from .tensors import on_gpu
+from .tensors import on_gpu, tensor_like
 
 EVAL_STEP = 1
 STATE_EVERY = 5  # frozen weights are large and rarely change
 MOST_TENSORS_A_FILE = 4096
 MOST_INNER_CALLS = 512
 EPOCH_STEPS = 5
-WRITERS = {"safetensors.torch": "save_file", "numpy": "save"}
 
 
 class Sketching(Forcing):
@@ -50,8 +50,10 @@ class Sketching(Forcing):
         self._dropout.install()
         self.process.hooks.around_inner = self._around_inner
         self._watch_schedulers()
-        for module, name in WRITERS.items():
-            after_import(module, functools.partial(self._watch_writer, name=name))
+        after_import("numpy", lambda module: self._watch_writer(module, "save", self._saved_array))
+        after_import(
+            "safetensors.torch", lambda module: self._watch_writer(module, "save_file", self._saved_tensors)
+        )
 
     def _watch_schedulers(self) -> None:
         kind = torch.optim.lr_scheduler.LRScheduler
@@ -64,18 +66,13 @@ class Sketching(Forcing):
 
         kind.__init__ = wrapper  # type: ignore[method-assign, assignment]
 
-    def _watch_writer(self, module: Any, name: str) -> None:
+    def _watch_writer(self, module: Any, name: str, saved: Callable[[Call], None]) -> None:
         original = getattr(module, name)
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            values = [*args, *kwargs.values()]
-            if len(values) > 1 and self._forced and self.process.hooks.thread is not None:
-                if name == "save":
-                    with contextlib.suppress(TypeError, ValueError), virtual.aside():  # an array of objects
-                        self._saved(torch.tensor(values[1]), values[0])
-                else:
-                    self._saved(*values[:2])
+            if self._forced and self.process.hooks.thread is not None:
+                saved((args, kwargs))
             return original(*args, **kwargs)
 
         setattr(module, name, wrapper)
@@ -86,18 +83,17 @@ class Sketching(Forcing):
         return self._names.get(id(module), type(module).__name__)
 
     def enter(self, phase: str, subject: Any, call: Call) -> Call:
-        args, kwargs = call
         if phase == "forward":
             self._before_forward(subject, call)
-        elif phase == "backward" and args and (label := self._numbered("of backward")):
-            self._record("loss", label, args[0])
+        elif phase == "backward" and (label := self._numbered("of backward")):
+            self._record("loss", label, argument(call, 0, "tensors", "outputs"))
             self._batches.used(trains=True)
         elif is_batch(phase, subject) and not self._batches.asked(subject, self._step):
             raise EndOfEpoch
         elif phase == "loader" and not is_batch(phase, subject) and self._forced:
             self._before_pass(subject)
         elif phase == "checkpoint" and self._forced:
-            self._saved(*[*args, *kwargs.values(), None, None][:2])
+            self._saved(argument(call, 0, "obj"), argument(call, 1, "f"))
         elif phase == "optimizer" and not isinstance(subject, Scaled) and self._forced:
             self._depth += 1
             if self._depth == 1:
@@ -138,6 +134,16 @@ class Sketching(Forcing):
         if self.plan.get("replay") and id(loader.dataset) not in self._sampled:
             self._sampled.add(id(loader.dataset))
             self._record("sample", f"of dataset {len(self._sampled)}", batches.some_samples(loader))
+
+    def _saved_array(self, call: Call) -> None:
+        value = argument(call, 1, "arr")
+        # numpy pickles a dict, whose keys and tensors can still be compared.
+        value = value if isinstance(value, dict) else tensor_like(value)
+        if value is not None:
+            self._saved(value, argument(call, 0, "file"))
+
+    def _saved_tensors(self, call: Call) -> None:
+        self._saved(argument(call, 0, "tensors"), argument(call, 1, "filename"))
 
     def _saved(self, value: Any, target: Any) -> None:
         """Files go by their order, since their names may hold the time."""

@@ -32,6 +32,17 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
     return []
 
 
+def tensor_like(array: Any) -> torch.Tensor | None:
+    """A copy of a numpy array, a list or a number. None if it holds anything but numbers."""
+    # torch refuses negative strides, which `array[::-1]` has and its copy has not.
+    values = array.copy() if type(array).__name__ == "ndarray" else array
+    try:
+        with virtual.aside():
+            return torch.tensor(values)
+    except (TypeError, ValueError, RuntimeError, KeyError):
+        return None
+
+
 def batch_size(value: Any, axis: int = 0) -> int:
     for _, tensor in tensors_in(value):
         if not tensor.is_nested and tensor.dim() > 0:

@@ -1,6 +1,7 @@
 import compileall
 import os
 import py_compile
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from flopsan.runtime import landlock
+from flopsan.runtime.probe import disk
 
 PYTHON = sys.executable
 
@@ -154,7 +156,7 @@ def test_bytecode_of_a_read_only_environment_is_compiled_once(user):
     assert compiled.stat().st_mtime_ns == written_ns
 
 
-def served(user, before, after=(), between=lambda: None):
+def served(user, before, after=(), during=lambda: None, between=lambda: None):
     """The files that a second launch finds, of those a first wrote before and after its first step."""
     kept = user.project / ".flopsan/kept"
     first = user.scratch(kept=kept)
@@ -164,10 +166,16 @@ def served(user, before, after=(), between=lambda: None):
             (first.mirror / name).parent.mkdir(parents=True, exist_ok=True)
             (first.mirror / name).write_text(str(first.mirror) if "paths" in name else "new")
 
+    def changed_ns(name):
+        return (first.mirror / name).stat().st_ctime_ns
+
     write(before)
-    step_ns = max((first.mirror / name).stat().st_ctime_ns for name in before) + 11_000_000
-    time.sleep(0.02)
+    step_ns = max(map(changed_ns, before)) + 11_000_000
     write(after)
+    while any(changed_ns(name) < step_ns for name in after):  # by the files' own clock, which is coarse
+        time.sleep(0.005)
+        write(after)
+    during()
     first.keep_startup_files(step_ns)
     first.close()
     between()
@@ -198,3 +206,23 @@ def test_nothing_is_kept_when_a_part_is_in_doubt(user, before, after):
 def test_kept_files_go_stale_when_the_source_changes(user):
     user.write("prepare.py")
     assert served(user, ["train.bin"], between=lambda: user.write("prepare.py", "changed")) == []
+
+
+def test_what_another_program_removes_meanwhile_is_not_taken_for_the_jobs(user):
+    beside = user.write(user.files / "scratchpad/a.txt").parent
+    (user.files / "current").symlink_to(beside)
+
+    def remove():
+        (user.files / "current").unlink()
+        shutil.rmtree(beside)
+
+    assert served(user, ["train.bin"], during=remove) == ["train.bin"]
+
+
+def test_a_copy_that_finds_no_room_leaves_its_target_whole(user, monkeypatch):
+    source, target = user.write("w.tmp", "new weights"), user.write("w.pt", "old weights")
+    monkeypatch.setattr(disk, "_CHUNK_BYTES", 1)
+    monkeypatch.setattr(disk, "_SHARE_OF_FREE_SPACE", 0)
+    with pytest.raises(OSError, match="no room"):
+        disk.copy_file(str(source), str(target))
+    assert target.read_text() == "old weights"
