@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from flopsan.agent.analysis import Analysis
 from flopsan.agent.brief import Brief, Subject, brief_of
@@ -42,26 +41,25 @@ def _named(analysis: Analysis, name: str) -> Finding:
             return each
     for rest in analysis.unexplained:
         if (rest.file, rest.line) == (file, line):
-            blank = Finding(
-                "",
-                "unexplained",
-                file,
-                line,
-                line,
-                rest.symbol,
-                "high",
-                (),
-                None,
-                None,
-                (),
-                "measured",
-                0,
-                0,
-                NO_RULE,
-                None,
-                "",
+            return Finding(
+                id="",
+                rule="unexplained",
+                file=file,
+                line=line,
+                end_line=line,
+                symbol=rest.symbol,
+                confidence="high",
+                ranks=(),
+                count=None,
+                size_bytes=None,
+                related=(),
+                evidence="measured",
+                cost_ns=rest.cost_ns,
+                share=rest.share,
+                message=NO_RULE,
+                rewrite=None,
+                source="",
             )
-            return replace(blank, cost_ns=rest.cost_ns, share=rest.share)
     count = len(analysis.findings)
     known = f"Its findings are numbered 1 to {count}" if count else "It has none"
     raise FlopsanError(

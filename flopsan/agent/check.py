@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from flopsan import units
 from flopsan.agent.baseline import DEFAULT_NAME, read_baseline, write_baseline
 from flopsan.agent.check_cache import Cache
 from flopsan.agent.packs import BUILT_IN, Catalogue
@@ -102,7 +103,7 @@ def warnings_of(results: Mapping[str, Checked], choice: Choice) -> Iterator[str]
         for rule, message in result.failures.items():
             failures[rule] += [message] * choice.wants(rule, file)
     for first, *others in filter(None, failures.values()):
-        yield first + f" It failed on {len(others):,} more file{'s' * (len(others) > 1)}." * bool(others)
+        yield first + f" It failed on {units.counted(len(others), 'more file')}." * bool(others)
 
 
 def _neighbours(finder: ProjectFiles, root: Path, files: Sequence[str]) -> list[str]:

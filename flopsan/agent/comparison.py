@@ -112,7 +112,7 @@ def _side(run: StoredRun) -> Side:
         summary.peak_host_bytes,
         summary.peak_device_bytes,
         counts.syncs / steps if counts else None,
-        (counts.upload_bytes + counts.download_bytes) / steps if counts else None,
+        counts.copied_bytes / steps if counts else None,
     )
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from flopsan import units
 from flopsan.agent import timing
 from flopsan.agent.bench import Bench
 from flopsan.agent.contract import Contract
@@ -90,8 +91,7 @@ def _needs(benches: Sequence[Bench], contract: Contract) -> tuple[int, int]:
 
 
 def _minutes(total_ns: int) -> str:
-    minutes = math.ceil(total_ns / 60e9)
-    return f"{minutes} minute{'s' * (minutes != 1)}"
+    return units.counted(math.ceil(total_ns / 60e9), "minute")
 
 
 def _tests(contract: Contract) -> str:

@@ -15,12 +15,21 @@ from flopsan.runtime import store
 from flopsan.runtime.probe import disk
 
 AT_WORK_S = 24 * 3600  # a run with no result that is younger than this may still be under way
+# By the first of these documents that a run holds.
+COMMANDS = {
+    "optimization": "optimize",
+    "ledger": "optimize",
+    "verification": "verify",
+    "run": "analyze",
+    "init": "init",
+}
+NAMES_THE_JOB = {"verify": "verification", "init": "init"}
 
 
 @dataclass(frozen=True)
 class Listed:
     run: str
-    command: str  # "analyze", "optimize", "verify", or "unfinished"
+    command: str  # "analyze", "optimize", "verify", "init", or "unfinished"
     job: str | None
     size_bytes: int
 
@@ -32,11 +41,10 @@ def list_runs(folder: Path) -> list[Listed]:
 
 
 def _listed(run: Path) -> Listed:
-    kinds = {"optimization": "optimize", "ledger": "optimize", "verification": "verify", "run": "analyze"}
-    command = next((kind for name, kind in kinds.items() if (run / f"{name}.json").exists()), "unfinished")
+    command = next((kind for name, kind in COMMANDS.items() if (run / f"{name}.json").exists()), "unfinished")
     document: dict[str, Any] = {}
     with contextlib.suppress(FlopsanError):
-        document = store.read_document(run, "verification" if command == "verify" else "analysis")
+        document = store.read_document(run, NAMES_THE_JOB.get(command, "analysis"))
     size_bytes = 0
     for here, _, names in os.walk(run):
         for name in names:

@@ -297,11 +297,12 @@ class Loop:
             raise OutOfTime
         if reason := self._forbidden(ideas[0]):
             return self._record(ideas, Verdict("out-of-scope", reason), attempt)
-        if not self.is_timed and ideas[0].level == "precision" and not isinstance(ideas[0], Written):
+        by_agent = isinstance(ideas[0], Written)
+        if not self.is_timed and ideas[0].level == "precision" and not by_agent:
             return self._record(ideas, Verdict("unverified", NEEDS_GPU), attempt)
         name = "+".join(each.rewrite.name for each in ideas)
-        longer = isinstance(ideas[0], Written)  # or it could do less once the usual check has ended
-        verdict = self.trials.judge(self.tree, ideas[-1].tree, name, self._level(ideas), longer)
+        # An agent's edit is compared for longer, or it could do less once the usual check has ended.
+        verdict = self.trials.judge(self.tree, ideas[-1].tree, name, self._level(ideas), longer=by_agent)
         wider = ideas[0].rewrite.otherwise if len(ideas) == 1 else None
         if (
             verdict.name == "parity-failed"
@@ -312,7 +313,7 @@ class Loop:
             if reason := self._forbidden(ideas[0]):
                 verdict = replace(verdict, name="out-of-scope", reason=f"{verdict.reason}; {reason}")
             else:
-                verdict = self.trials.judge(self.tree, ideas[0].tree, name, wider, longer)
+                verdict = self.trials.judge(self.tree, ideas[0].tree, name, wider, longer=by_agent)
         return self._record(ideas, verdict, attempt)
 
     def _record(self, ideas: Sequence[Idea], verdict: Verdict, attempt: str) -> Candidate:

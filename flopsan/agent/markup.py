@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+MARKUP = re.compile(r"[\\`*<>\[\]|@]|\b_+|_+\b")  # an underscore inside a word is no emphasis
+
 
 def _fence(text: str, least: int) -> str:
     return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", text))])
@@ -22,7 +24,8 @@ def code(words: str) -> str:
 def text(sentence: str) -> str:
     """Code in it is already between backticks. Outside them, nothing may turn into markup or a mention."""
     pieces = re.split(r"(`[^`]+`)", " ".join(sentence.split()))
-    return "".join(
-        each if at % 2 else re.sub(r"([\\`*<>\[\]|@]|\b_+|_+\b)", r"\\\1", each)
-        for at, each in enumerate(pieces)
-    )
+    return "".join(each if at % 2 else MARKUP.sub(_escaped, each) for at, each in enumerate(pieces))
+
+
+def _escaped(match: re.Match[str]) -> str:
+    return "".join(f"\\{each}" for each in match[0])

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import flopsan
+from flopsan import units
 from flopsan.agent.analysis import Analysis, read_analysis
 from flopsan.agent.bench import Bench, bench_of
 from flopsan.agent.candidates import Tree
@@ -123,7 +124,7 @@ def _run_of(request: Request, resume: bool) -> Iterator[tuple[Analysis, Ledger, 
                 and all(digest(revisions.on_disk(job.root, file)) == files[file] for file in files)
             ):
                 count = len(ledger.candidates)
-                request.progress(f"Resuming run {run.name}, after {count} candidate{'s' * (count != 1)}.")
+                request.progress(f"Resuming run {run.name}, after {units.counted(count, 'candidate')}.")
                 store.make_latest(run)
                 yield read_analysis(run, job.root), ledger, True
                 return

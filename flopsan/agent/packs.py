@@ -17,6 +17,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from flopsan.agent.project_files import real
 from flopsan.agent.settings import Found
 from flopsan.analyzer.source import NOT_SOURCE
 from flopsan.errors import FlopsanError
@@ -100,12 +101,12 @@ class Catalogue:
 
 def load_catalogue(settings: Found, named: Sequence[Path] = (), trusted: bool = False) -> Catalogue:
     """Naming a pack is trusting it. `trusted` is for the Python packs that the project itself brings."""
-    catalogue = Catalogue(loaded_with=(settings, [_real(each) for each in named], trusted))
+    catalogue = Catalogue(loaded_with=(settings, [real(each) for each in named], trusted))
     root = settings.path.parent
     listed = {root / each: False for each in settings.settings.packs}
     for path, is_named in {
-        **{_real(each): False for each in listed},
-        **{_real(each): True for each in named},
+        **{real(each): False for each in listed},
+        **{real(each): True for each in named},
     }.items():
         if not path.exists():
             raise FlopsanError(
@@ -118,10 +119,6 @@ def load_catalogue(settings: Found, named: Sequence[Path] = (), trusted: bool = 
         except FlopsanError as error:  # one broken installation must not stop every project
             catalogue.warnings.append(str(error))
     return catalogue
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
 
 
 def _pack_files(folder: Path) -> list[Path]:
@@ -176,9 +173,7 @@ def _add_entry_point(
 ) -> None:
     origin = f"The pack {entry.name}"
     spec = _run(origin, lambda: importlib.util.find_spec(entry.module.partition(".")[0]))
-    place = (
-        _real(Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))) if spec else None
-    )
+    place = real(Path(spec.origin or next(iter(spec.submodule_search_locations or ()), ""))) if spec else None
     if place and any(place in (each, each.parent / "__init__.py") for each in catalogue.files):
         return  # it was named too
     # An editable install, or a stray .egg-info, can point into the project.

@@ -17,6 +17,7 @@ from flopsan.runtime.launch import Edits
 from flopsan.runtime.probe.lines import COVERAGE
 
 FREE_STEPS = 4
+THE_END = "the end of the job"  # the last of the phases that a run may reach
 MOST_LOG_BYTES = 1 << 22
 METRIC = re.compile(
     r"\b((?:[a-z]+[ _/])?(?:loss|acc|accuracy|ppl|perplexity|error|score|bleu|f1|mse|reward))\b"
@@ -98,7 +99,7 @@ def record(bench: Bench, doing: str, edits: Edits, steps: int, **plan: Any) -> R
         lines[file].add(line)
     reached = {
         *main.last("sketches").get("reached", ()),
-        *["the end of the job"] * (not main.last("end").get("stopped")),
+        *[THE_END] * (not main.last("end").get("stopped")),
     }
     with launch.log.open("rb") as log:
         text = log.read(min(main.last("printed").get("size_bytes", 0), MOST_LOG_BYTES)).decode(

@@ -13,7 +13,7 @@ from flopsan.agent.endings import cut_short
 from flopsan.agent.limits import Limits
 from flopsan.agent.originals import Originals
 from flopsan.agent.outcomes import other_differences
-from flopsan.agent.record import Record, record
+from flopsan.agent.record import THE_END, Record, record
 from flopsan.agent.repeatability import first_unequal, seeds_itself
 from flopsan.agent.unexecuted import never_ran
 from flopsan.errors import JobError
@@ -132,13 +132,8 @@ class ParityCheck:
                 for each in (parity.first_difference, parity.unverified)
             )
             parity = replace(parity, first_difference=first, unverified=why)
-        phases = (*TRAINING_PHASES * expected.trains, "the end of the job")
-        not_reached = tuple(each for each in phases if each not in expected.reached)
-        return (
-            replace(parity, not_reached=not_reached, planned_steps=expected.planned_steps),
-            expected,
-            actual,
-        )
+        parity = replace(parity, not_reached=_not_reached(expected), planned_steps=expected.planned_steps)
+        return parity, expected, actual
 
     def run_to_the_end(self, proposals: Sequence[Proposal], doing: str, level: str) -> _Outcome | None:
         """For a changed line after the job's loops. None if the original cannot be brought there."""
@@ -147,7 +142,7 @@ class ParityCheck:
             self._original(_Mode(replay=mode.replay)),
             {each.file: each.after for each in proposals},
         )
-        if self._cannot_end or "the end of the job" in usual.reached or not self._cuts({}):
+        if self._cannot_end or THE_END in usual.reached or not self._cuts({}):
             return None
         try:
             expected = self._original(mode)
@@ -156,9 +151,8 @@ class ParityCheck:
             return None
         actual = self._record(f"{doing} to the end", edits, mode, norms=expected.norms, watch=sorted(edits))
         parity = self._compare(mode, expected, actual, level, edits, doing)
-        phases = (*TRAINING_PHASES * expected.trains, "the end of the job")
-        not_reached = tuple(each for each in phases if each not in expected.reached)
-        return replace(parity, notes=(*parity.notes, ENDING_NOTE), not_reached=not_reached), expected, actual
+        parity = replace(parity, notes=(*parity.notes, ENDING_NOTE), not_reached=_not_reached(expected))
+        return parity, expected, actual
 
     def _cuts(self, edits: Edits) -> Edits:
         """The lines of a step are the original's, or with edits, those of the edit that has just been run."""
@@ -285,8 +279,13 @@ def _runs(
     ending = missed and checks[0].run_to_the_end(proposals, doing, level)
     if ending and _missed(proposals, [*so_far, ending]) != missed:
         yield ending
-    if _missed(proposals, so_far) or (longer and "the end of the job" in so_far[0][0].not_reached):
+    if _missed(proposals, so_far) or (longer and THE_END in so_far[0][0].not_reached):
         yield checks[0].run(proposals, doing, level, longer=True)
+
+
+def _not_reached(expected: Record) -> tuple[str, ...]:
+    phases = (*TRAINING_PHASES * expected.trains, THE_END)
+    return tuple(each for each in phases if each not in expected.reached)
 
 
 def _missed(proposals: Sequence[Proposal], outcomes: Sequence[_Outcome]) -> str | None:

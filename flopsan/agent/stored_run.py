@@ -38,9 +38,13 @@ class StoredRun:
         return store.read_document(self.folder, name) if (self.folder / f"{name}.json").exists() else {}
 
     @cached_property
+    def _provenance(self) -> dict[str, Any]:
+        return self.document("run")
+
+    @cached_property
     def root(self) -> Path:
         """Where its findings' files are: the checkout of a trace, or the project that holds the run."""
-        return Path(self.document("run").get("source") or store.root_of(self.folder))
+        return Path(self._provenance.get("source") or store.root_of(self.folder))
 
     @cached_property
     def analysis(self) -> Analysis:
@@ -56,9 +60,8 @@ class StoredRun:
 
     def read(self, file: str) -> bytes:
         """As it is now. A trace may name any path, so only the project's and those that ran are read."""
-        provenance = self.document("run")
         is_inside = (self.root / file).resolve().is_relative_to(self.root.resolve())
-        has_source = provenance.get("source") or not provenance.get("traces")
+        has_source = self._provenance.get("source") or not self._provenance.get("traces")
         return (
             revisions.on_disk(self.root, file) if has_source and (is_inside or file in self._digests) else b""
         )

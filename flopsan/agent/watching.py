@@ -33,11 +33,9 @@ def watch_job(
             progress("Profiling the next steps.")
             try:
                 ranks = watched.profile()
-                report(
-                    store_analysis(job, store.new_run(job.root), ranks, diff, judge, no_progress, scheduler)[
-                        0
-                    ]
-                )
+                run = store.new_run(job.root)
+                analysis, _ = store_analysis(job, run, ranks, diff, judge, no_progress, scheduler)
+                report(analysis)
             except (FlopsanError, OSError) as error:
                 progress(f"{str(error).rstrip('.')}.")
         return watched.status

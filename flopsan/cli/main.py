@@ -6,7 +6,6 @@ import atexit
 import gc
 import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 import click
@@ -15,10 +14,8 @@ import flopsan
 from flopsan.cli.agent_commands import brief, mcp
 from flopsan.cli.analyze_command import analyze
 from flopsan.cli.init_command import init
-from flopsan.cli.job_options import JobCommand, gate_options, job_options
-from flopsan.cli.output import as_json, emit, output_options
-from flopsan.cli.rewrite_commands import fix, optimize
-from flopsan.cli.run_commands import diff, log, report, schema
+from flopsan.cli.rewrite_commands import fix, optimize, verify
+from flopsan.cli.run_commands import diff, graph, log, report, schema
 from flopsan.cli.source_commands import check, rules
 from flopsan.cli.tables import query, view
 from flopsan.errors import FlopsanError
@@ -54,50 +51,13 @@ def main() -> None:
     """Find where a whole PyTorch job loses time, fix it, and prove the fix."""
 
 
-@main.command(cls=JobCommand)
-@click.argument("script", required=False, type=click.Path(readable=False))
-@click.option("--patch", metavar="FILE", help="Gate this patch, and not the working tree.")
-@click.option("--base", metavar="REV", help="The original.  [default: HEAD]")
-@job_options
-@gate_options
-@output_options("text", "json", "agent", "markdown")
-def verify(output_format: str, output: Path | None, **job: Any) -> None:
-    """Check that an edit computes the same and is faster.
-
-    The job is named as for `analyze`. No file changes. It exits with 0 only if the verdict is `faster`.
-    """
-    from flopsan import api
-    from flopsan.report.markdown import verification_markdown
-    from flopsan.report.progress import progress_display
-    from flopsan.report.verdicts import verification_report
-
-    with progress_display() as progress:
-        result = api.verify(progress=progress, **job)
-    if output_format in ("text", "markdown"):
-        emit((verification_report if output_format == "text" else verification_markdown)(result), output)
-    else:
-        emit(as_json(result.to_json(), output_format), output)
-    sys.exit(int(result.verdict.name != "faster"))
-
-
-@main.command()
-@click.argument("run", required=False, type=click.Path(readable=False))
-@output_options("json", "agent")
-def graph(run: str | None, output_format: str, output: Path | None) -> None:
-    """Print a run's structure graph, with measured times. By default, the latest run's."""
-    from flopsan import api
-    from flopsan.report.graph_part import graph_part
-
-    whole = api.graph(run)
-    emit(whole if output_format == "json" else as_json(graph_part(whole), output_format), output)
-
-
 for command in (
     analyze,
     brief,
     check,
     diff,
     fix,
+    graph,
     init,
     log,
     mcp,
@@ -106,6 +66,7 @@ for command in (
     report,
     rules,
     schema,
+    verify,
     view,
 ):
     main.add_command(command)

@@ -1,8 +1,9 @@
-"""The commands that rewrite: `fix` and `optimize`."""
+"""The commands on edits: `verify` gates one, `fix` writes them, and `optimize` does both."""
 
 from __future__ import annotations
 
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,32 @@ import click
 from flopsan.cli.job_options import LEVEL, JobCommand, gate_options, job_options
 from flopsan.cli.output import as_json, emit, output_options, show_analysis
 from flopsan.cli.rule_options import rule_options
+
+
+@click.command(cls=JobCommand)
+@click.argument("script", required=False, type=click.Path(readable=False))
+@click.option("--patch", metavar="FILE", help="Gate this patch, and not the working tree.")
+@click.option("--base", metavar="REV", help="The original.  [default: HEAD]")
+@job_options
+@gate_options
+@output_options("text", "json", "agent", "markdown")
+def verify(output_format: str, output: Path | None, **job: Any) -> None:
+    """Check that an edit computes the same and is faster.
+
+    The job is named as for `analyze`. No file changes. It exits with 0 only if the verdict is `faster`.
+    """
+    from flopsan import api
+    from flopsan.report.markdown import verification_markdown
+    from flopsan.report.progress import progress_display
+    from flopsan.report.verdicts import verification_report
+
+    with progress_display() as progress:
+        result = api.verify(progress=progress, **job)
+    if output_format in ("text", "markdown"):
+        emit((verification_report if output_format == "text" else verification_markdown)(result), output)
+    else:
+        emit(as_json(result.to_json(), output_format), output)
+    sys.exit(int(result.verdict.name != "faster"))
 
 
 @click.command(cls=JobCommand)

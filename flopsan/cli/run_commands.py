@@ -1,4 +1,4 @@
-"""The commands on stored runs: `report`, `diff` and `log`; and `schema`, for what they print."""
+"""The commands on stored runs: `report`, `graph`, `diff` and `log`; and `schema`, for what they print."""
 
 from __future__ import annotations
 
@@ -28,6 +28,18 @@ def report(run: str | None, output_format: str, output: Path | None) -> None:
     with progress_display() as progress:
         analysis = stored_run_of(run, ".", progress).analysis
     show_analysis(output_format, output, analysis)
+
+
+@click.command()
+@click.argument("run", required=False, type=click.Path(readable=False))
+@output_options("json", "agent")
+def graph(run: str | None, output_format: str, output: Path | None) -> None:
+    """Print a run's structure graph, with measured times. By default, the latest run's."""
+    from flopsan import api
+    from flopsan.report.graph_part import graph_part
+
+    whole = api.graph(run)
+    emit(whole if output_format == "json" else as_json(graph_part(whole), output_format), output)
 
 
 @click.command()

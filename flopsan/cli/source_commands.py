@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from flopsan import units
 from flopsan.cli.output import as_json, emit, output_options
 from flopsan.cli.rule_options import pack_options, rule_options
 from flopsan.errors import FlopsanError, nearest
@@ -162,10 +163,7 @@ def _test(words: tuple[str, ...], output_format: str, output: Path | None, packs
         )
     else:
         lines = [plain(f"FAILED {each.rule}, {each.example}: {each.problem}") for each in failed]
-        count = len({each.rule for each in outcomes})
-        lines.append(
-            f"{len(outcomes) - len(failed)} of {len(outcomes)} examples passed, for {count} "
-            f"rule{'s' * (count != 1)}."
-        )
+        count = units.counted(len({each.rule for each in outcomes}), "rule")
+        lines.append(f"{len(outcomes) - len(failed)} of {len(outcomes)} examples passed, for {count}.")
         emit("".join(f"{each}\n" for each in lines).encode(), output)
     sys.exit(SAID_NO if failed else 0)

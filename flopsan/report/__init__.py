@@ -1,1 +1,1 @@
-"""Results and progress as text for a terminal."""
+"""Each result in each format. `formats` chooses among a run's; nothing here runs a job."""

@@ -10,20 +10,12 @@ from typing import Any
 from urllib.parse import quote
 
 import flopsan
-from flopsan import units
 from flopsan.report.plain import plain
+from flopsan.report.sentences import cost
 from flopsan.rules.builtin import RULES
 from flopsan.rules.finding import Finding
 
 SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
-
-
-def cost(finding: Finding, steps: int) -> str:
-    """Empty for one that was not measured."""
-    if not finding.share:
-        return ""
-    amount = units.duration((finding.cost_ns or 0) / max(1, steps)) + " a step" * bool(steps)
-    return f"up to {amount} ({units.percent(finding.share)})"
 
 
 def _message(finding: Finding, steps: int) -> str:

@@ -23,10 +23,7 @@ ATTEMPTS = {"again": "   tried again", "together": "   tried together"}
 
 
 def _gain(entry: Entry) -> str:
-    if not entry.get("speedup"):
-        return ""
-    low, high = entry["interval"]
-    return f"{entry['speedup']:.2f}x ({low:.2f} to {high:.2f})"
+    return units.speedup(entry["speedup"], *entry["interval"]) if entry.get("speedup") else ""
 
 
 def _candidate_lines(number: int, entry: Entry, explain: str) -> Iterator[RenderableType]:

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 
 from flopsan import units
 from flopsan.agent.markup import code, fenced, text
-from flopsan.report.annotations import cost
 from flopsan.report.comparisons import figures, headline, tables
 from flopsan.report.plain import plain
-from flopsan.report.sentences import verdict
+from flopsan.report.sentences import cost, verdict
 from flopsan.rules.finding import Finding
 
 if TYPE_CHECKING:
@@ -40,8 +39,11 @@ def _findings(findings: Sequence[Finding], steps: int) -> Iterator[str]:
         source = "\n".join(line[:200] for line in textwrap.dedent(each.source).split("\n")[:SOURCE_LINES])
         yield from [fenced(source, "python")] * bool(source)
         yield text(each.message) + f" The rewrite {code(each.rewrite or '')} fixes it." * bool(each.rewrite)
-    if len(findings) > MOST_FINDINGS:
-        yield f"There are {len(findings) - MOST_FINDINGS:,} more."
+    yield _more(len(findings))
+
+
+def _more(count: int) -> str:
+    return f"There are {count - MOST_FINDINGS:,} more." if count > MOST_FINDINGS else ""
 
 
 def _notes(over_budget: Sequence[str], warnings: Sequence[str]) -> str:
@@ -74,7 +76,7 @@ def optimization_markdown(result: Optimization) -> bytes:
 
 def verification_markdown(result: Verification) -> bytes:
     outcome, speedup = result.verdict, result.verdict.speedup
-    gain = f": {speedup.ratio:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})" if speedup else ""
+    gain = f": {units.speedup(speedup.ratio, speedup.low, speedup.high)}" if speedup else ""
     notes = "\n".join(f"- {text(each)}" for each in (outcome.parity.notes if outcome.parity else ()))
     return _page(f"## flopsan: {outcome.name}{gain}", f"{code(result.job)}: {text(outcome.reason)}", notes)
 
@@ -91,16 +93,17 @@ def comparison_markdown(comparison: Comparison) -> bytes:
     parts = [table("A step", figures(comparison))]
     for title, rows in tables(comparison):
         parts.append(table(title, [(code(name), *times) for name, *times in rows]))
-    moved = (
+    moved = [
         f"- {each.status.capitalize()}: {code(each.rule)}{_at(each.file, each.line)}. {text(each.message)}"
-        for each in comparison.findings[:MOST_FINDINGS]
+        for each in comparison.findings
         if each.status != "stayed"
-    )
+    ]
     title = f"## flopsan: {code(comparison.before.job)} against {code(comparison.after.job)}"
     return _page(
         title,
         text(headline(comparison)),
         *parts,
-        "\n".join(moved),
+        "\n".join(moved[:MOST_FINDINGS]),
+        _more(len(moved)),
         _notes(comparison.over_budget, comparison.warnings),
     )

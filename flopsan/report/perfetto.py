@@ -10,7 +10,7 @@ from flopsan.agent.stored_run import StoredRun
 from flopsan.analyzer.query import ask, batches
 from flopsan.analyzer.timeline import LANE, SORTS, lane_title
 from flopsan.errors import FlopsanError
-from flopsan.report.annotations import cost
+from flopsan.report.sentences import cost
 
 TIMED = "FROM events WHERE start_ns >= 0 AND duration_ns >= 0"
 FIRST_LANE = 1000  # the findings' tracks come before

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from rich.console import Group, RenderableType
 
+from flopsan import units
 from flopsan.agent.preview import Preview
 from flopsan.report.lines import line, warning_lines
 
@@ -22,7 +23,7 @@ def preview_report(preview: Preview) -> RenderableType:
         lines.append(
             line(f"The old code stays the default. {preview.opt_in}=1 in the environment runs the new.")
         )
-    count = f"{len(preview.changes)} change{'s' * (len(preview.changes) != 1)}"
+    count = units.counted(len(preview.changes), "change")
     if not preview.changes:
         lines.append(line("Nothing to rewrite."))
     elif preview.applied:

@@ -1,9 +1,10 @@
-"""A run's result in a sentence or two, and the names of its phases."""
+"""A run's result in a sentence or two, a finding's cost, and the names of its phases."""
 
 from __future__ import annotations
 
 from flopsan import units
 from flopsan.agent.analysis import Analysis
+from flopsan.rules.finding import Finding
 
 PHASE_NAMES = {
     "loader": "data loading",
@@ -19,7 +20,7 @@ def verdict(analysis: Analysis) -> str:
     found = [each for each in analysis.findings if each.evidence != "static"]
     if summary.virtual_gpu:
         counts = summary.virtual_gpu.counts
-        copied = units.size((counts.upload_bytes + counts.download_bytes) / steps)
+        copied = units.size(counts.copied_bytes / steps)
         state = (
             f"{subject} would copy {copied} and make {units.counted(counts.syncs / steps, 'sync')} on a GPU"
         )
@@ -39,3 +40,11 @@ def verdict(analysis: Analysis) -> str:
     if not first.share:
         return f"{state}, and the first thing to fix is {first.rule}{place}."
     return f"{state}, and fixing {first.rule}{place} could give back up to {units.percent(first.share)}."
+
+
+def cost(finding: Finding, steps: int) -> str:
+    """Empty for one that was not measured."""
+    if not finding.share:
+        return ""
+    amount = units.duration((finding.cost_ns or 0) / max(1, steps)) + " a step" * bool(steps)
+    return f"up to {amount} ({units.percent(finding.share)})"

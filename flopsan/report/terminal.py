@@ -10,7 +10,7 @@ from flopsan import units
 from flopsan.agent.analysis import Analysis
 from flopsan.analyzer.summary import Summary
 from flopsan.report.lines import finding_body, line, warning_lines
-from flopsan.report.sentences import PHASE_NAMES
+from flopsan.report.sentences import PHASE_NAMES, cost
 from flopsan.rules.engine import Unexplained
 from flopsan.rules.finding import Finding
 from flopsan.runtime.counts import Counts
@@ -67,7 +67,7 @@ def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
         for each in shown
     ]
     if others := len(analysis.cleared) - len(shown):
-        cleared.append(f"{others} {'other ' * bool(shown)}rule{'s' * (others > 1)} that found nothing")
+        cleared.append(f"{units.counted(others, 'other rule' if shown else 'rule')} that found nothing")
     if cleared:
         yield line(("Not a problem: ", "green"), ", ".join(cleared), ".")
     if suspected := [
@@ -129,7 +129,7 @@ def figures(summary: Summary) -> Iterator[str]:
     elif summary.step_ns is None:
         yield f"no steps, {units.duration(summary.wall_ns)} in all"
     else:
-        yield f"{summary.steps} step{'s' * (summary.steps != 1)}"
+        yield units.counted(summary.steps, "step")
         yield f"{units.duration(summary.step_ns)} a step"
     if summary.gpu_busy_share is not None:
         yield f"GPU busy {units.percent(summary.gpu_busy_share)}"
@@ -150,15 +150,11 @@ def _amount(finding: Finding, steps: int) -> str:
 
 
 def _finding_lines(number: int, finding: Finding, analysis: Analysis) -> Iterator[RenderableType]:
-    steps, cost_ns = analysis.summary.steps, finding.cost_ns or 0
-    cost = f"{units.duration(cost_ns / steps)} a step" if steps else units.duration(cost_ns)
+    steps = analysis.summary.steps
+    unpriced = _amount(finding, steps) if finding.evidence == "modelled" else "not measured here"
     yield line(
         (f"{number:<2} {finding.rule}", "bold"),
-        f"   up to {cost} ({units.percent(finding.share)})   "
-        if finding.share
-        else f"   {_amount(finding, steps)}   "
-        if finding.evidence == "modelled"
-        else "   not measured here   ",
+        f"   {cost(finding, steps) or unpriced}   ",
         (finding.evidence, "dim"),
         "" if finding.ranks == analysis.summary.ranks else f"   on rank {', '.join(map(str, finding.ranks))}",
     )

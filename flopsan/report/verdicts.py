@@ -20,7 +20,7 @@ def verification_report(result: Verification) -> RenderableType:
 
 
 def _ratio(speedup: Speedup) -> str:
-    return f"{speedup.ratio:.2f}x ({speedup.low:.2f} to {speedup.high:.2f})"
+    return units.speedup(speedup.ratio, speedup.low, speedup.high)
 
 
 def _lines(result: Verification) -> Iterator[RenderableType]:

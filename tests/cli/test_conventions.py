@@ -15,6 +15,7 @@ import pytest
 from flopsan import api
 from flopsan.agent.ledger import held
 from flopsan.rules import Simulator
+from flopsan.runtime import store
 
 REPOSITORY = Path(__file__).parents[2]
 COLLECTING = "import gc\nfor batch in loader:\n    model(batch).backward()\n    gc.collect()\n"
@@ -95,3 +96,9 @@ def test_log_lists_the_runs_and_prunes_all_but_the_newest_and_those_at_work(proj
         assert "Removed 2 runs" in project.flopsan("log", "--prune", "--keep", "1").stdout
     assert {each.name for each in runs.glob("2*")} == {"20000101-000000", names[0], names[3]}
     assert api.analyze("1.json", cwd=project.folder).folder.is_dir()
+
+
+def test_log_names_the_run_that_init_made(project):
+    store.write_document(store.new_run(project.folder), "init", {"job": "train.py"})
+    (listed,) = json.loads(project.flopsan("log", "--format", "json").stdout)["runs"]
+    assert (listed["command"], listed["job"]) == ("init", "train.py")

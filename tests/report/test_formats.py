@@ -2,12 +2,14 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import jsonschema
 import pytest
 
 from flopsan import api
+from flopsan.agent import markup
 from flopsan.errors import FlopsanError
 from flopsan.report.annotations import github
 from flopsan.report.comparisons import headline
@@ -68,6 +70,21 @@ def test_markdown_has_the_verdict_and_no_markup_of_the_traces(analysis, runs):
     runs.save_trace(runs.folder / "fewer.json", kernels=5)
     text = comparison_markdown(api.diff("slow.json", "fewer.json", cwd=runs.folder)).decode()
     assert "| `` </script><img src=x onerror=alert(1)>{0}%0A`\N{BROKEN BAR} `` |" in text
+
+
+@pytest.mark.parametrize(
+    ("sentence", "written"),
+    [("in __init__", r"in \_\_init\_\_"), ("a_b and `__c__`", "a_b and `__c__`"), ("@me *", r"\@me \*")],
+)
+def test_no_name_turns_into_emphasis_or_a_mention(sentence, written):
+    assert markup.text(sentence) == written
+
+
+def test_markdown_lists_a_finding_that_came_however_many_stayed(runs):
+    comparison = api.diff("quick.json", "slow.json", cwd=runs.folder)
+    came = next(each for each in comparison.findings if each.status != "stayed")
+    crowded = replace(comparison, findings=(*[replace(came, status="stayed")] * 40, came))
+    assert f"- {came.status.capitalize()}: `{came.rule}`" in comparison_markdown(crowded).decode()
 
 
 def test_perfetto_has_every_event_and_a_track_for_the_finding(analysis, runs):

@@ -15,10 +15,9 @@ import flopsan
 from flopsan import units
 from flopsan.agent.stored_run import StoredRun
 from flopsan.analyzer.timeline import timeline
-from flopsan.report.annotations import cost
 from flopsan.report.page import charts, listings
 from flopsan.report.plain import plain
-from flopsan.report.sentences import PHASE_NAMES, verdict
+from flopsan.report.sentences import PHASE_NAMES, cost, verdict
 from flopsan.report.terminal import figures
 
 HERE = Path(__file__).parent
