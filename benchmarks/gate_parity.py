@@ -17,7 +17,7 @@ from flopsan.errors import JobError
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime import store
 from flopsan.runtime.job import resolve_job
-from flopsan.runtime.launch import no_progress
+from flopsan.runtime.progress import no_progress
 
 
 def judge(checks, bench, source, name, *pairs):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,7 +23,7 @@ from flopsan.agent.timing import SLOW_START_NS
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime import store
 from flopsan.runtime.job import resolve_job
-from flopsan.runtime.launch import no_progress
+from flopsan.runtime.progress import no_progress
 
 JOB = """
 import torch
@@ -75,11 +76,8 @@ def main(idle_trials=40, gain_trials=10):
             for _ in range(trials):
                 verdicts.append(Gate(bench).time([], edit, ""))
                 print(f"  {verdicts[-1].name:10} {verdicts[-1].speedup}", flush=True)
-            print(
-                f"With {what}, {sum(each.name == 'faster' for each in verdicts)} of {trials} were called "
-                "faster",
-                flush=True,
-            )
+            called = Counter(each.name for each in verdicts)
+            print(f"With {what}: {called['faster']} faster and {called['slower']} slower, of {trials}")
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from flopsan.agent.bench import survey
 from flopsan.agent.timing import measure
 from flopsan.runtime import revisions, store
 from flopsan.runtime.job import resolve_job
-from flopsan.runtime.launch import no_progress
+from flopsan.runtime.progress import no_progress
 
 JOBS = Path(__file__).parent / "jobs"
 CALLS = 12

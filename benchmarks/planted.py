@@ -15,7 +15,7 @@ from flopsan import api
 from flopsan.agent.bench import survey
 from flopsan.agent.timing import measure
 from flopsan.runtime.job import resolve_job
-from flopsan.runtime.launch import no_progress
+from flopsan.runtime.progress import no_progress
 
 
 def judge(plant, folder):

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flopsan.agent import arguments
-from flopsan.agent.arguments import AnyPath, Progress, silent
+from flopsan.agent.arguments import AnyPath
 from flopsan.errors import FlopsanError, JobError
 from flopsan.runtime import store
 from flopsan.runtime.job import find_root
+from flopsan.runtime.progress import Progress, no_progress
 from flopsan.runtime.readers.formats import names_trace
 
 if TYPE_CHECKING:
@@ -67,7 +68,7 @@ def analyze(
     max_bytes: str | int | None = None,
     scheduler: str | None = None,
     cwd: AnyPath = ".",
-    progress: Progress = silent,
+    progress: Progress = no_progress,
     **options: Any,
 ) -> Analysis:
     """Rank the costs of recorded traces, or of a job, which is run for a few steps.
@@ -136,7 +137,7 @@ def watch(
     scheduler: str | None = None,
     output: int | None = None,
     cwd: AnyPath = ".",
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> int:
     """Run a job for real, and `report` a few of its steps at each SIGUSR1. Returns the job's exit status.
 
@@ -166,7 +167,7 @@ def check(
     torch_version: str | None = None,
     cache: bool = True,
     cwd: AnyPath = ".",
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Check:
     """What the source of these files and folders suggests. Runs none of it."""
     from flopsan.agent import settings
@@ -205,7 +206,7 @@ def optimize(
     ignore: Sequence[str] = (),
     packs: Sequence[AnyPath] = (),
     trust_packs: bool = False,
-    progress: Progress = silent,
+    progress: Progress = no_progress,
     **options: Any,
 ) -> Optimization:
     """Analyze a job, rewrite it, and keep what passes the gate. The options are those of `analyze`."""
@@ -256,7 +257,7 @@ def diff(
     *,
     fail_above: str | float | None = None,
     cwd: AnyPath = ".",
-    progress: Progress = silent,
+    progress: Progress = no_progress,
 ) -> Comparison:
     """What changed between two runs or traces. By default, between the latest run and the one before it."""
     from flopsan.agent.comparison import compare
@@ -309,7 +310,7 @@ def init(
     steps: int | None = None,
     skip: int = 0,
     cwd: AnyPath = ".",
-    progress: Progress = silent,
+    progress: Progress = no_progress,
     **options: Any,
 ) -> Initialization:
     """Write the contract. `settings` has keys of flopsan.toml; the rest is inferred, or asked with `ask`."""
@@ -331,7 +332,7 @@ def verify(
     level: str | None = None,
     variants: Sequence[str] = (),
     cwd: AnyPath = ".",
-    progress: Progress = silent,
+    progress: Progress = no_progress,
     **options: Any,
 ) -> Verification:
     """Gate the working tree, or a patch, against HEAD or `base`. The options are those of `analyze`."""

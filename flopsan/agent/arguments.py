@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from flopsan.errors import FlopsanError
 from flopsan.runtime import store
 from flopsan.runtime.job import Job, find_root, resolve_job, split_command
+from flopsan.runtime.progress import Progress, no_progress
 from flopsan.runtime.readers.formats import names_trace
 
 if TYPE_CHECKING:
@@ -21,11 +22,6 @@ if TYPE_CHECKING:
     from flopsan.analyzer.query import Answer
 
 AnyPath = str | os.PathLike[str]
-Progress = Callable[[str], None]
-
-
-def silent(message: str) -> None:
-    """Progress that shows nothing."""
 
 
 def answer_of(
@@ -92,7 +88,7 @@ def judge_of(
     return Judge(choice, catalogue_of(choice, packs, trust_packs, cwd))
 
 
-def run_of(run: AnyPath | None, cwd: AnyPath, progress: Progress = silent) -> Path:
+def run_of(run: AnyPath | None, cwd: AnyPath, progress: Progress = no_progress) -> Path:
     """A run by its name or folder, or a trace's, which is analyzed if it has not been."""
     if (
         run is not None
@@ -108,7 +104,7 @@ def run_of(run: AnyPath | None, cwd: AnyPath, progress: Progress = silent) -> Pa
     return store.find_run(None if run is None else os.fspath(run), Path(cwd))
 
 
-def stored_run_of(run: AnyPath | None, cwd: AnyPath, progress: Progress = silent) -> StoredRun:
+def stored_run_of(run: AnyPath | None, cwd: AnyPath, progress: Progress = no_progress) -> StoredRun:
     from flopsan.agent.stored_run import StoredRun
 
     return StoredRun(run_of(run, cwd, progress))

@@ -15,8 +15,9 @@ from flopsan.runtime import processes
 from flopsan.runtime.capture import FEWEST_STEPS, best_signal
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal
-from flopsan.runtime.launch import Edits, Launch, Progress
+from flopsan.runtime.launch import Edits, Launch
 from flopsan.runtime.probe import schedule
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.recording import Recording
 
 # Two copies fit when together they take no more than this share of the memory.

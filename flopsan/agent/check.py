@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from flopsan.errors import FlopsanError
 from flopsan.rules.finding import Finding
 from flopsan.rules.rule import CONFIDENCES
 from flopsan.runtime.job import ROOT_MARKS
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.schema import SCHEMA_VERSION
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ def check_files(
     catalogue: Catalogue,
     torch: tuple[int, int],
     cache_root: Path | None,
-    progress: Callable[[str], None],
+    progress: Progress,
     confirm: bool = True,
 ) -> Check:
     """Without `confirm`, a finding names its rule's rewrite whether or not that would apply."""

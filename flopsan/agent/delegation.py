@@ -27,7 +27,7 @@ from flopsan.rewriters.line_map import LineMap
 from flopsan.rewriters.patch import unified_diff
 from flopsan.runtime import landlock
 from flopsan.runtime.job import Job
-from flopsan.runtime.launch import Progress
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.workshop import Outcome, run_in_copy, source_of
 
 TRIES = 3

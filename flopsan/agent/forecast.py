@@ -18,12 +18,10 @@ from flopsan.agent.sameness import FORCED_STEPS
 from flopsan.errors import FlopsanError
 from flopsan.runtime import store
 from flopsan.runtime.job import Job
-from flopsan.runtime.launch import no_progress
-from flopsan.runtime.probe.schedule import FIRST_TIMED_STEP
+from flopsan.runtime.probe.schedule import FIRST_TIMED_STEP, SURVEYED
+from flopsan.runtime.progress import no_progress
 
 SKETCHING_SLOWDOWN = 3
-# What the first launch times, as the probe has it: it ends at the first pair that is met, (steps, seconds).
-SURVEYED = ((400, 0.0), (60, 2.0), (20, 5.0), (8, 20.0), (3, 90.0))
 TYPICAL_STEP_NS = 100_000_000
 RUNS_LOOKED_AT = 50
 MEASURING = ("analysis", "verification", "init")  # the documents that hold a job's pace

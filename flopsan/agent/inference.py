@@ -20,8 +20,9 @@ from flopsan.analyzer.source import is_project_folder
 from flopsan.errors import JobError
 from flopsan.runtime import store
 from flopsan.runtime.job import Job, split_command
-from flopsan.runtime.launch import Launch, Progress
+from flopsan.runtime.launch import Launch
 from flopsan.runtime.probe.schedule import FIRST_TIMED_STEP
+from flopsan.runtime.progress import Progress
 
 TIMED_STEPS = 10
 MOST_FILES = 500

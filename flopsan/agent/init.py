@@ -23,16 +23,13 @@ from flopsan.agent.settings import settings_of, written_in
 from flopsan.errors import FlopsanError
 from flopsan.runtime import landlock
 from flopsan.runtime.job import Job, find_root, split_command
-from flopsan.runtime.launch import Progress
 from flopsan.runtime.probe import schedule
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.schema import SCHEMA_VERSION
 from flopsan.runtime.toml_file import read_text
 
 SHOWN_SCRIPTS = 5
 DEFAULTS = {"goal": Contract.goal, "explain": Contract.explain, "level": Contract.level}
-# As the probe has them, whose modules cannot be imported without torch.
-EPOCH_STEPS = 5
-EVALUATED_BATCHES = 3
 
 _Path = str | os.PathLike[str]
 
@@ -177,8 +174,8 @@ def _shortened(facts: Facts, contract: Contract) -> Iterator[str]:
     compared = FORCED_STEPS + FREE_STEPS
     yield f"To compare results, it runs {compared} steps, or up to {MOST_STEPS} to reach a changed line."
     yield (
-        f"For that its loaders are cut: an epoch to {EPOCH_STEPS} steps ({FORCED_STEPS - 2} if it is the "
-        f"only one), an evaluation to {EVALUATED_BATCHES} batches."
+        f"For that its loaders are cut: an epoch to {schedule.EPOCH_STEPS} steps ({FORCED_STEPS - 2} if "
+        f"it is the only one), an evaluation to {schedule.EVALUATED_BATCHES} batches."
     )
 
 

@@ -23,8 +23,9 @@ from flopsan.runtime import store
 from flopsan.runtime.capture import capture
 from flopsan.runtime.counts import Counts
 from flopsan.runtime.job import Job
-from flopsan.runtime.launch import Edits, Progress
+from flopsan.runtime.launch import Edits
 from flopsan.runtime.parquet import TableWriter
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.provenance import dirty_diff, provenance
 from flopsan.runtime.recording import RankRecord, Recording
 

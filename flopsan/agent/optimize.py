@@ -33,7 +33,8 @@ from flopsan.rewriters.patch import apply_proposals, finish_applying
 from flopsan.runtime import revisions, store
 from flopsan.runtime.branch import check_branch, write_branch
 from flopsan.runtime.job import Job
-from flopsan.runtime.launch import BATCHES, Progress
+from flopsan.runtime.launch import BATCHES
+from flopsan.runtime.progress import Progress
 
 # With no budget in the contract: this long, or for a slower job, as long as this many launches of 100 steps.
 BUDGET_S = 570.0

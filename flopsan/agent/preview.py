@@ -20,7 +20,7 @@ from flopsan.rewriters.engine import Change, Declined, Proposal, opted_in
 from flopsan.rewriters.opt_in import DEFAULT_VARIABLE
 from flopsan.rewriters.patch import apply_proposals, unified_diff
 from flopsan.rules.finding import Finding
-from flopsan.runtime.launch import no_progress
+from flopsan.runtime.progress import no_progress
 from flopsan.runtime.schema import SCHEMA_VERSION
 
 

@@ -18,6 +18,7 @@ from flopsan.rules.examples import HERE, Example, Job, Trace
 from flopsan.rules.finding import Finding
 from flopsan.rules.rule import Rule
 from flopsan.rules.simulator import Simulator
+from flopsan.runtime.progress import no_progress
 
 PREAMBLE = "import torch; import torch.nn.functional as F; from torch import nn\n"
 JOB_STEPS = 10
@@ -96,13 +97,13 @@ def _run(
         from flopsan.agent.trace_analysis import analyze_traces
 
         traces = [_played(example, rank).save(folder / f"{rank}.json") for rank in range(example.ranks)]
-        analysis = analyze_traces(traces, "example", None, folder, judge, lambda message: None)
+        analysis = analyze_traces(traces, "example", None, folder, judge, no_progress)
     elif isinstance(example, Job):
         from flopsan.agent.job_analysis import analyze_job
         from flopsan.runtime.job import resolve_job
 
         job = resolve_job(files[0], [], cwd=folder)
-        analysis = analyze_job(job, JOB_STEPS, 0, judge, lambda message: None)[0]
+        analysis = analyze_job(job, JOB_STEPS, 0, judge, no_progress)[0]
     else:
         results = Project(folder, catalogue, NEWEST_TORCH).check(files, parallel=False)
         findings = [

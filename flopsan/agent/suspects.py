@@ -23,6 +23,7 @@ from flopsan.analyzer.static.summary import Context, Summary
 from flopsan.rules.checking import check_code
 from flopsan.rules.finding import Finding
 from flopsan.runtime import reuse
+from flopsan.runtime.progress import Progress, no_progress
 
 BYTES_A_WORKER = 150_000  # less is read sooner than a process starts
 # Reading takes a few frames for each level of a file's nesting, and a chain of `elif`s is nested.
@@ -50,7 +51,7 @@ class Project:
     catalogue: Catalogue
     torch: tuple[int, int]
     cache: Cache = field(default_factory=lambda: Cache(None))
-    progress: Callable[[str], None] = lambda message: None
+    progress: Progress = no_progress
     hot_lines: Mapping[str, Collection[int]] = field(default_factory=dict)
     # Given a file's bytes and findings, settles which have a rewrite.
     confirm: Callable[[bytes, list[Finding]], list[Finding]] = lambda data, findings: findings

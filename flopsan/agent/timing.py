@@ -126,9 +126,11 @@ def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str, settling: Se
             bench.progress(f"{doing}: starting both")
             # Side by side, a compiler would slow the other's start, and workers would run ahead unwatched.
             is_apart = settling != Settling()
-            starting = (stack.enter_context(_Player.of(bench, each)) for each in edits)
+            # One of two processes can be slower for having started second, so the sides take turns at that.
+            way = -1 if len(rounds) % 2 else 1
+            starting = (stack.enter_context(_Player.of(bench, each)) for each in edits[::way])
             ready = {each: each.take_turn(None) for each in (starting if is_apart else list(starting))}
-            players, alive = tuple(ready), [each is not None for each in ready.values()]
+            players, alive = tuple(ready)[::way], [each is not None for each in ready.values()]
             while all(alive) and not _round_is_over(steady, waits[-1], count, bench.spiky):
                 bench.progress(f"{doing}: round {len(rounds) + 1}, turn {len(turns) + 1}")
                 order = players if len(turns) % 2 else players[::-1]
@@ -145,9 +147,13 @@ def _by_turns(bench: Bench, edits: tuple[Edits, Edits], doing: str, settling: Se
             return None
         rounds.append(steady)
         speedup = despite_waits(rounds, waits)
-        may_be_luck = len(rounds) == 1 and 1 < speedup.low < LUCKY_PAIR
-        if (is_clear(speedup) and not may_be_luck) or len(rounds) == MOST_ROUNDS:
+        if _is_settled(speedup, len(rounds)):
             return Timing(speedup, before, after)
+
+
+def _is_settled(speedup: Speedup, rounds: int) -> bool:
+    may_be_luck = rounds == 1 and (1 < speedup.low < LUCKY_PAIR or 1 / LUCKY_PAIR < speedup.high < 1)
+    return (is_clear(speedup) and not may_be_luck) or rounds == MOST_ROUNDS
 
 
 def _unstalled(usage: Usage, stalls: list[Pair], side: int) -> Usage:

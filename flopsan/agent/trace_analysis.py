@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from flopsan.analyzer.stored import profile_of
 from flopsan.errors import FlopsanError
 from flopsan.rules.finding import Finding
 from flopsan.runtime import reuse, store
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.provenance import trace_provenance
 from flopsan.runtime.readers.formats import find_traces
 
@@ -31,7 +32,7 @@ def analyze_traces(
     source: Path | None,
     cwd: Path,
     judge: Judge,
-    progress: Callable[[str], None],
+    progress: Progress,
     scheduler: str | None = None,
 ) -> Analysis:
     if source is not None and not source.is_dir():
@@ -57,7 +58,7 @@ def analyze_traces(
 
 
 def _analyze(
-    files: Sequence[Path], run: Path, reader: Reader, scheduler: str | None, progress: Callable[[str], None]
+    files: Sequence[Path], run: Path, reader: Reader, scheduler: str | None, progress: Progress
 ) -> Analysis:
     source, judge = reader.source, reader.judge
     with _writing(run, is_alongside=len(files) == 1) as keep:

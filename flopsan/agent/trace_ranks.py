@@ -12,6 +12,7 @@ from flopsan.agent.reduction import Keep, Reduced, Spool, in_order, reduce_rank
 from flopsan.analyzer.recorded.checkout import Checkout
 from flopsan.analyzer.recorded.trace_profile import trace_profile
 from flopsan.errors import FlopsanError
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.readers.formats import read_traces
 from flopsan.runtime.readers.numbering import Numbering, missing_ranks, rank_in_name
 
@@ -73,7 +74,7 @@ def reduce_traces(
     run: Path,
     keep: Keep,
     scheduler: str | None,
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> tuple[list[Reduced], list[str]]:
     """With the warnings about the files as a whole."""
     numbering = Numbering()
@@ -104,7 +105,7 @@ def _apart(
     keep: Keep,
     scheduler: str | None,
     numbering: Numbering,
-    progress: Callable[[str], None],
+    progress: Progress,
 ) -> Iterator[FileResult]:
     largest_bytes = max(path.stat().st_size * (PACKED if path.suffix == ".gz" else 1) for path in files)
     tasks = [(at, path.absolute()) for at, path in enumerate(files)]

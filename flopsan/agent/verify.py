@@ -21,7 +21,8 @@ from flopsan.errors import FlopsanError
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime import revisions, store
 from flopsan.runtime.job import Job
-from flopsan.runtime.launch import BATCHES, Progress
+from flopsan.runtime.launch import BATCHES
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.schema import SCHEMA_VERSION
 
 

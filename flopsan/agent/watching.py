@@ -11,7 +11,7 @@ from flopsan.agent.judging import Judge
 from flopsan.errors import FlopsanError
 from flopsan.runtime import store
 from flopsan.runtime.job import Job
-from flopsan.runtime.launch import Progress, no_progress
+from flopsan.runtime.progress import Progress, no_progress
 from flopsan.runtime.provenance import dirty_diff
 from flopsan.runtime.watching import Watched
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import click
 
 from flopsan.cli.job_options import JobCommand, job_options
 from flopsan.cli.output import emit, output_options
+from flopsan.runtime.progress import Progress
 
 # The flags that are keys of the contract. Their values are checked as the file's are, and not by click.
 KEYS = (
@@ -23,7 +23,7 @@ KEYS = (
 class _Dialogue(contextlib.ExitStack):
     """Progress and questions share standard error, so a question takes the spinner away."""
 
-    _show: Callable[[str], None] | None = None
+    _show: Progress | None = None
 
     def progress(self, message: str) -> None:
         from flopsan.report.progress import progress_display

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from flopsan.agent.brief import cut
 from flopsan.errors import FlopsanError
 from flopsan.report.bounded import bounded
 from flopsan.report.plain import plain
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.readers.formats import find_traces, names_trace
 
 ERROR_BYTES = 3000
@@ -57,7 +58,7 @@ def _await_cancellation(given: int) -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
 
-def answer(tool: str, arguments: dict[str, Any], trust_packs: bool, progress: Callable[[str], None]) -> str:
+def answer(tool: str, arguments: dict[str, Any], trust_packs: bool, progress: Progress) -> str:
     _keep_inside(arguments)
     offset = arguments.pop("offset", 0)
     if tool in ("check", "fix"):

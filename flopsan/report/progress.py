@@ -6,16 +6,17 @@ import contextlib
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from flopsan.report.plain import plain
+from flopsan.runtime.progress import Progress
 
 PERCENT = re.compile(r" (\d+)%$")
 LOG_EVERY_S = 2.0
 
 
 @contextlib.contextmanager
-def progress_display() -> Iterator[Callable[[str], None]]:
+def progress_display() -> Iterator[Progress]:
     """A message is `STAGE` or `STAGE: DETAIL`, and ends in a percentage where the work's length is known.
 
     A whole sentence stays on the screen.
@@ -24,11 +25,12 @@ def progress_display() -> Iterator[Callable[[str], None]]:
         yield _logging()
         return
     from rich.console import Console
-    from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
+    from rich.progress import BarColumn, SpinnerColumn, TextColumn
+    from rich.progress import Progress as Display
 
     text = TextColumn("{task.description}", markup=False)
     # Slow, to spare a timed job.
-    display = Progress(
+    display = Display(
         SpinnerColumn(), text, console=Console(stderr=True), transient=True, refresh_per_second=3
     )
     task = display.add_task("")
@@ -49,7 +51,7 @@ def progress_display() -> Iterator[Callable[[str], None]]:
             display.stop()
 
 
-def _logging() -> Callable[[str], None]:
+def _logging() -> Progress:
     stage, shown_s = "", time.monotonic()
 
     def show(message: str) -> None:

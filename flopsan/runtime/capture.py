@@ -9,13 +9,15 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from flopsan import units
 from flopsan.errors import FlopsanError
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal
-from flopsan.runtime.launch import NO_EDITS, Edits, Launch, Progress
+from flopsan.runtime.launch import NO_EDITS, Edits, Launch
 from flopsan.runtime.listing import listed_steps
 from flopsan.runtime.nsys_session import nsys_session
 from flopsan.runtime.probe import schedule, signals
+from flopsan.runtime.progress import Progress
 from flopsan.runtime.readers.numbering import missing_ranks
 from flopsan.runtime.recording import RankRecord, timed_steps
 
@@ -88,7 +90,7 @@ def capture(
     whole = len(timed) < min(FEWEST_STEPS, steps or FEWEST_STEPS)
     if whole:
         aim = "tell a steady state" if job.virtual_gpu else "time"
-        reason = f"ended after {count} step{'s' * (count != 1)}, too few to {aim}"
+        reason = f"ended after {units.counted(count, 'step')}, too few to {aim}"
         if count < 2 and signal[0] not in ("marker", "optimizer"):
             reason = "has no loop that calls a module, a loader or an optimizer (--step-at names any other)"
         warnings.append(f"The job {reason}, so it is analyzed whole, start-up included.")

@@ -13,7 +13,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -25,11 +25,11 @@ from flopsan.runtime.cuda_advice import cuda_advice
 from flopsan.runtime.job import Job
 from flopsan.runtime.journals import Journal, Journals
 from flopsan.runtime.nsys_session import INSTEAD, NsysSession
+from flopsan.runtime.progress import Progress, no_progress
 from flopsan.runtime.scratch import Scratch
 from flopsan.runtime.stage import stage_probe
 from flopsan.runtime.store import startup_folder
 
-Progress = Callable[[str], None]
 Edits = Mapping[str, bytes]
 NO_EDITS: Edits = MappingProxyType({})
 
@@ -42,10 +42,6 @@ IDLE_CPU_SHARE = 0.1  # the probe's own ticks, and a library's polling threads, 
 FX_TIMEOUT_S = 90.0
 LOG_LINES = 20
 BATCHES = "batches"  # the folder of a run in which one launch leaves its batches for the next
-
-
-def no_progress(message: str) -> None:
-    """A `Progress` that shows nothing."""
 
 
 def start_supervisor() -> subprocess.Popen[bytes]:

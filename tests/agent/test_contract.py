@@ -21,7 +21,7 @@ from flopsan.errors import FlopsanError
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime import store
 from flopsan.runtime.job import resolve_job
-from flopsan.runtime.launch import no_progress
+from flopsan.runtime.progress import no_progress
 
 MS, S = 10**6, 10**9
 EDIT = [Proposal("train.py", b"x = 1\n", b"x = 2\n", (), ())]

@@ -11,7 +11,7 @@ from flopsan.agent.counting import Tally
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime.counts import Counts, Fault
 from flopsan.runtime.job import Job
-from flopsan.runtime.launch import no_progress
+from flopsan.runtime.progress import no_progress
 
 BEFORE = Tally(Counts(syncs=20, launches=1000, plans=4), (Fault("early-read", "", "job.py", 3),), ())
 

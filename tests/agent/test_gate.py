@@ -1,7 +1,9 @@
 """The gate on a real job, with edits whose soundness is known."""
 
+import contextlib
 import textwrap
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,7 +16,7 @@ from flopsan.agent.timing import Timing
 from flopsan.rewriters.engine import Proposal
 from flopsan.runtime import store
 from flopsan.runtime.job import resolve_job
-from flopsan.runtime.launch import no_progress
+from flopsan.runtime.progress import no_progress
 
 JOB = """
 import copy, sys, time
@@ -192,6 +194,32 @@ def test_the_two_sides_alternate_over_the_same_steps(
     assert log.read_text().endswith(pattern)
     assert result.speedup.low < result.speedup.ratio < result.speedup.high
     assert result.before.host_bytes > 0
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "pairs"), [(0.9, 0.99, 2), (1.05, 1.15, 2), (0.5, 0.6, 1), (1.5, 1.6, 1), (0.95, 1.02, 1)]
+)
+def test_a_small_difference_either_way_must_show_in_a_second_pair(low, high, pairs):
+    speedup = Speedup((low + high) / 2, low, high)
+    assert next(rounds for rounds in (1, 2, 3) if timing._is_settled(speedup, rounds)) == pairs
+
+
+def test_the_second_pair_starts_in_the_other_order_and_keeps_its_sides(project, monkeypatch):
+    started = []
+
+    @contextlib.contextmanager
+    def player(bench, edits):
+        started.append(bool(edits))
+        step_ns = 90 if edits else 100
+        usage = Usage(step_ns, 1, 0, 0, 0, 0, 0)
+        yield Mock(take_turn=lambda *args: step_ns, finish=lambda: usage, waited_ns=0)
+
+    monkeypatch.setattr(timing._Player, "of", player)
+    bench = bench_for(project, LOGGING, signal=("module", 0))
+    result = timing.measure(bench, {}, {"train.py": f"{LOGGING}# edited".encode()}, "")
+    assert started == [False, True, True, False]
+    assert result.speedup.ratio == pytest.approx(100 / 90)
+    assert (result.before.duration_ns, result.after.duration_ns) == (100, 90)
 
 
 @pytest.mark.parametrize(

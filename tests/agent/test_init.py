@@ -5,7 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 from flopsan import api
-from flopsan.agent import contract_file, forecast, init
+from flopsan.agent import contract_file
 from flopsan.agent.settings import written_in
 from flopsan.cli.init_command import init as init_command
 from flopsan.runtime.job import resolve_job, split_command
@@ -150,10 +150,3 @@ def test_with_no_obvious_script_the_likely_ones_are_named(project):
     project.write("b.py", TRAIN)
     with pytest.raises(api.FlopsanError, match=r"a\.py or b\.py"):
         initialized(project)
-
-
-def test_what_is_said_of_the_probe_is_so():
-    from flopsan.runtime.probe import batches, sketching, timing
-
-    assert (init.EPOCH_STEPS, init.EVALUATED_BATCHES) == (sketching.EPOCH_STEPS, batches.EVALUATED_BATCHES)
-    assert forecast.SURVEYED == timing.ENOUGH

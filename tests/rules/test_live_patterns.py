@@ -7,7 +7,7 @@ from flopsan.rules.builtin import RULES
 from flopsan.runtime import store
 from flopsan.runtime.capture import capture
 from flopsan.runtime.job import resolve_job
-from flopsan.runtime.launch import no_progress
+from flopsan.runtime.progress import no_progress
 
 PLANTED = """
 import copy, time

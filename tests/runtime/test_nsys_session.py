@@ -15,8 +15,9 @@ from flopsan.errors import FlopsanError, JobError
 from flopsan.runtime import landlock, processes, store
 from flopsan.runtime.capture import capture
 from flopsan.runtime.job import resolve_job
-from flopsan.runtime.launch import Launch, no_progress
+from flopsan.runtime.launch import Launch
 from flopsan.runtime.nsys_session import nsys_session
+from flopsan.runtime.progress import no_progress
 from flopsan.runtime.window_trace import read_window
 
 MOCKS = Path(__file__).with_name("nsys_mocks")

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-EVALUATED_BATCHES = 3
+from .schedule import EVALUATED_BATCHES
+
 SAMPLES = 8  # of a dataset, spread over its length
 
 

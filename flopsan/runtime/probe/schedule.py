@@ -11,6 +11,8 @@ FIRST_TIMED_STEP = 3
 # Timing ends at the first pair that is met: (steps, seconds). A cost that comes every 50 steps is
 # seen twice in a job with 100 ms steps, and a job with very slow steps still ends in minutes.
 ENOUGH = ((2000, 0.0), (240, 3.0), (110, 10.0), (55, 25.0), (20, 60.0), (6, 150.0))
+# The same for the gate's first look at a job.
+SURVEYED = ((400, 0.0), (60, 2.0), (20, 5.0), (8, 20.0), (3, 90.0))
 # Ranks must stop at the same step, so they cannot go by the clock.
 STEPS_WITH_RANKS = 60
 WINDOW_STEPS = 6
@@ -21,6 +23,9 @@ SLOW_EXCESS = 0.3
 SLOW_DEVIATIONS = 5
 # Slow steps that add less than this to the mean are not worth hunting.
 SLOW_SHARE = 0.04
+# Parity cuts the loaders to these, so that it soon reaches an evaluation and a second epoch.
+EPOCH_STEPS = 5
+EVALUATED_BATCHES = 3
 
 
 def slow_limit(durations: Sequence[int]) -> float:

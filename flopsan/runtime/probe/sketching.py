@@ -19,6 +19,7 @@ from .hooks import Call, EndOfEpoch, Scaled, argument, is_batch
 from .imports import after_import
 from .lasting import Lasting
 from .machine import rank_facts
+from .schedule import EPOCH_STEPS
 from .task import Process
 from .tensors import on_gpu, tensor_like
 
@@ -26,7 +27,6 @@ EVAL_STEP = 1
 STATE_EVERY = 5  # frozen weights are large and rarely change
 MOST_TENSORS_A_FILE = 4096
 MOST_INNER_CALLS = 512
-EPOCH_STEPS = 5
 
 
 class Sketching(Forcing):

@@ -12,8 +12,6 @@ from . import schedule
 from .task import Process, Task
 from .tensors import on_gpu
 
-# A first look at a job ends at the first pair that is met: (steps, seconds).
-ENOUGH = ((400, 0.0), (60, 2.0), (20, 5.0), (8, 20.0), (3, 90.0))
 STEPS_WITH_RANKS = 30
 
 
@@ -105,7 +103,7 @@ class Timing(Task):
                 self._done >= STEPS_WITH_RANKS
             )  # they must stop at one step, so they cannot go by the clock
         spent_s = (time.perf_counter_ns() - watch.began_ns) / 1e9
-        return any(self._done >= steps and spent_s >= seconds for steps, seconds in ENOUGH)
+        return any(self._done >= steps and spent_s >= seconds for steps, seconds in schedule.SURVEYED)
 
     def _await_turn(self, elapsed_ns: int, waited_ns: int) -> int:
         """Report the turn that has ended, and wait to hear the next one's steps and where it starts."""

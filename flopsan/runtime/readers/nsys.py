@@ -20,6 +20,7 @@ from flopsan.runtime.readers.nvtx import Label
 from flopsan.runtime.readers.trace import Advance, Gpu, Trace, no_advance
 from flopsan.runtime.schema import DEVICE_KINDS, Events, Memory
 from flopsan.runtime.table import NONE, Builder, Mask
+from flopsan.units import counted
 
 __all__ = ["NO_END", "export_report", "looks_like_nsys", "looks_like_report", "read_nsys"]
 
@@ -208,20 +209,16 @@ def _trace(
     warnings = []
     if damaged:
         warnings.append(
-            f"{file} is cut short or damaged: read {_count(len(events), 'event')}, as far as it goes."
+            f"{file} is cut short or damaged: read {counted(len(events), 'event')}, as far as it goes."
         )
     if impossible := process.impossible + drop_lost_starts(events):
-        warnings.append(f"{file}: left out {_count(impossible, 'event')} with an impossible duration.")
+        warnings.append(f"{file}: left out {counted(impossible, 'event')} with an impossible duration.")
     if unclosed:
-        warnings.append(f"{file}: closed {_count(unclosed, 'NVTX range')} {NO_END} at the end of the trace.")
+        warnings.append(f"{file}: closed {counted(unclosed, 'NVTX range')} {NO_END} at the end of the trace.")
     used = np.unique(events.device).tolist()
     return Trace(
         None, events, _memory(changes), {id: gpus[id] for id in used if id in gpus}, tuple(warnings), "nsys"
     )
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _memory(changes: list[Records]) -> Memory:
