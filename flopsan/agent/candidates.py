@@ -115,6 +115,8 @@ def confirm_rewrite(finding: Finding, tree: Tree, rewrites: Rewrites, seen: Seen
         reason = why_declined(refused)
     except FlopsanError as error:
         reason = str(error)
+    if rewrites[finding.rewrite].rule != finding.rule and finding.confidence != "high":
+        return replace(finding, rewrite=None)  # another rule's rewrite was only worth a try
     return replace(finding, rewrite=None, message=f"{finding.message} No automatic rewrite: {reason}")
 
 

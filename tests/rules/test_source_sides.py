@@ -123,3 +123,63 @@ def test_what_accelerate_gathers_is_a_tensor_on_the_device(check):
 def test_the_guard_of_a_case_is_read(check):
     source = f"{LOOP}match mode:\n        case 1 if loss.item() > 1:\n            pass"
     assert check("host-sync", train=source)
+
+
+GRAPH = """import torch
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        self.build()
+
+    def build(self):
+        self.users = torch.nn.Embedding(9, 4)
+
+    def forward(self, ids):
+        rows = {start}
+        layers = [rows]
+        for _ in range(3):
+            rows = torch.mm(self.graph, rows)
+            layers.append(rows)
+        return torch.stack(layers)[ids]
+"""
+
+
+@pytest.mark.parametrize(
+    ("start", "found"), [("torch.eye(9)", 1), ("self.users.weight", 0), ("torch.cat([ids, ids])", 0)]
+)
+def test_a_loop_builds_a_table_only_if_what_it_starts_from_is_fixed(check, start, found):
+    assert len(check("recomputed-constant", "low", net=GRAPH.format(start=start))) == found
+
+
+ROWS = """import torch
+
+def forward(self, x):
+    out, last, policy = torch.zeros_like(x), 0, torch.nn.Linear(2, 2)
+    for row in range(len(x)):
+        {body}
+    return out
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "advice"),
+    [
+        ("out[row] = x[row] * 2", ["all at once"]),
+        ("y = x[row]; y = y * 2; last = last + y; out[row] = y", ["all at once"]),
+        ("out[row] = last = x[row] + 0.9 * last", ["the last one's `last`"]),
+        ("out[row] = last + x[row]; last = out[row].tanh()", ["the last one's `last`"]),
+        ("out[row] = policy.act(x[row])", []),
+    ],
+)
+def test_a_loop_whose_turns_depend_on_each_other_is_not_told_to_batch_them(check, body, advice):
+    found = check("python-loop", "low", net=ROWS.format(body=body))
+    assert len(found) == len(advice)
+    assert all(text in each.message for text, each in zip(advice, found, strict=True))
+
+
+def test_a_tensor_that_joins_data_on_the_host_cannot_move_alone(check):
+    made = "torch.zeros([x.shape[0], self.args.prediction_length, x.shape[-1]])"
+    source = f"import torch\ndef forward(self, x):\n    return torch.cat([x.cpu(), {made}]).to(device)\n"
+    (found,) = check("built-on-host", "low", net=source)
+    assert found.message.startswith("`torch.zeros(…)` is made on the host")
+    assert "move what joins it" in found.message

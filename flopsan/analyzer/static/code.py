@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -17,7 +18,7 @@ from flopsan.analyzer.static.guards import Guard
 from flopsan.analyzer.static.hints import last_name
 from flopsan.analyzer.static.parsing import decode, parse, parse_without
 from flopsan.analyzer.static.reading import Reading
-from flopsan.analyzer.static.summary import HOT, RARELY, Context, Heat, Summary, heat_at
+from flopsan.analyzer.static.summary import HOT, RARELY, SEEN_IN_STEPS, Context, Heat, Summary, heat_at
 from flopsan.analyzer.static.values import REST, UNKNOWN, Value
 
 Node = TypeVar("Node", bound=ast.AST)
@@ -215,7 +216,7 @@ class Code:
         frames = site.frames
         heat = heat_at(frames, self._context.loops, function, self.file)
         if not heat.hot and RARELY not in frames and getattr(node, "lineno", 0) in self._hot_lines:
-            heat = replace(heat, level=HOT, reason="in the job's steps")
+            heat = replace(heat, level=HOT, reason=SEEN_IN_STEPS)
         return replace(heat, no_grad=True) if site.no_grad else heat
 
     def loops(self, node: ast.AST) -> list[Loop]:
@@ -270,7 +271,14 @@ class Code:
     def quote(self, node: ast.AST) -> str:
         """A node's code on one line and in backticks, cut short for a message."""
         text = ast.unparse(node)
+        if len(text) > LONGEST_QUOTE:
+            text = ast.unparse(_WithoutArguments().visit(copy.deepcopy(node)))
         return f"`{text}`" if len(text) <= LONGEST_QUOTE else f"`…{text[1 - LONGEST_QUOTE :]}`"
+
+
+class _WithoutArguments(ast.NodeTransformer):
+    def visit_Call(self, node: ast.Call) -> ast.Call:
+        return ast.Call(self.visit(node.func), [ast.Name("…")] if node.args or node.keywords else [], [])
 
 
 def _lines(node: Any) -> tuple[int, int]:

@@ -13,6 +13,7 @@ OPTION, RARELY = 0, -1
 Frames = tuple[int, ...]
 
 ONCE, RARE, UNKNOWN_HEAT, LIKELY, HOT = LEVELS = ("once", "rare", "unknown", "likely", "hot")
+SEEN_IN_STEPS = "in the job's steps"  # in some of them, and perhaps not in every one
 
 
 class Heat(Struct, frozen=True, omit_defaults=True, gc=False):
@@ -43,7 +44,7 @@ class Heat(Struct, frozen=True, omit_defaults=True, gc=False):
     @property
     def when(self) -> str:
         """For a message, as `at every step`."""
-        if self.hot:
+        if self.hot and self.reason != SEEN_IN_STEPS:
             return f"for each sample, {self.reason}" if self.in_input else f"at every step, {self.reason}"
         return self.reason or "whenever this runs"
 

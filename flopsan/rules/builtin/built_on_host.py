@@ -56,8 +56,10 @@ def check(code: Code) -> Iterator[Suspicion]:
         if _is_filled_on_host(code, tensor, call):
             confidence = "low"
         note = " Its random numbers will differ." * (name in RANDOM)
+        is_joined = any(_joins(code, each, maker) for each in makers)
         message = (
-            f"{code.quote(maker)} is made on the host and then copied, {heat.when}. Pass device= to it.{note}"
+            f"{code.quote(maker)} is made on the host and then copied, {heat.when}. "
+            f"Pass device= to it{', and move what joins it beforehand' * is_joined}.{note}"
         )
         yield Suspicion(call, message, confidence, related=[maker], fixable=name not in RANDOM)
     for call in code.calls("torch.tensor", "torch.as_tensor"):
@@ -73,6 +75,13 @@ def _calls_behind(code: Code, tensor: ast.expr) -> list[ast.Call]:
 
     calls = (each for each in code.trail(tensor, is_own) if isinstance(each, ast.Call) and is_own(each))
     return [each for each in calls if code.name(each).startswith("torch.")]
+
+
+def _joins(code: Code, call: ast.Call, maker: ast.Call) -> bool:
+    """Whether it is a `cat` or a `stack` of what `maker` made with a tensor from elsewhere."""
+    is_join = last_name(call) in ("cat", "concat", "stack") and call.args
+    parts = getattr(call.args[0], "elts", ()) if is_join else ()
+    return len({maker in code.trail(each) for each in parts}) == 2
 
 
 def _in_private_method(code: Code, call: ast.Call) -> bool:

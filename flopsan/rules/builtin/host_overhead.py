@@ -29,6 +29,7 @@ from flopsan.rules.tables import (
     events_by_statement,
     joined,
     positions,
+    spanning,
     split,
 )
 
@@ -91,7 +92,7 @@ def find(profile: Profile) -> Iterator[Claim]:
         advice = "Do it less often or outside the loop" if profile.recording.signal else "Cache its result"
         yield Claim(
             own,
-            profile.place(stack),
+            spanning(profile, (profile.place(slices.stack[each[0]]) for each in parts), profile.place(stack)),
             f"{waiting}{inside}. {advice}, or replace it with tensor ops.",
             profile.callers(stack),
             # It may be a table that is built in Python. The rule's own rewrite is tried next.

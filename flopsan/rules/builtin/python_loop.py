@@ -5,12 +5,14 @@ in code that runs at every step. A loop that calls a module, or that is known to
 
 In a run: such a loop's time, and any loop that runs the same tiny op 64 times a step.
 
-Do it for all rows at once, with indexing, broadcasting or a batched op.
+Do it for all rows at once, with indexing, broadcasting or a batched op. Where each turn needs the last one's
+result, that cannot be: keep only that part in the loop, or compile its body.
 """
 
 from __future__ import annotations
 
 import ast
+import textwrap
 from collections.abc import Iterator
 
 import numpy as np
@@ -32,7 +34,8 @@ FEWEST_TURNS = 64
 SHORT = 8
 # An op that takes less than this is all dispatch.
 TINY_NS = 50_000
-MESSAGE = "This loop runs tensor ops {}. Do it for all at once, with indexing, broadcasting or a batched op."
+AT_ONCE = "Do it for all at once, with indexing, broadcasting or a batched op."
+IN_TURN = "Each turn needs the last one's `{}`, so move the rest out of the loop, or compile its body."
 
 
 def check(code: Code) -> Iterator[Suspicion]:
@@ -51,9 +54,7 @@ def check(code: Code) -> Iterator[Suspicion]:
         if not (by_class or writes) or over.element.kind == "module":
             continue
         calls = list(code.inside(loop, ast.Call))
-        if any(
-            code.value(each.func).kind == "module" or isinstance(each.func, ast.Subscript) for each in calls
-        ):
+        if any(_may_run_module(code, each) for each in calls):
             continue
         in_chunks = over.name == "builtins.range" and len(getattr(loop.iter, "args", ())) == 3
         simple = len(loop.body) <= 4 and not in_chunks and not _is_recurrent(code, loop, writes)
@@ -62,11 +63,59 @@ def check(code: Code) -> Iterator[Suspicion]:
             or (simple and heat.warm)
             or (by_class and over.device == "gpu")
         )
-        message = MESSAGE.format("class by class" if by_class else "row by row")
+        message = _message("class by class" if by_class else "row by row", loop)
         if found.isdisjoint(code.loops(loop)):
             if sure:
                 found.add(loop)
             yield Suspicion(loop, message, "medium" if sure else "low", last=loop.body[-1])
+
+
+def _may_run_module(code: Code, call: ast.Call) -> bool:
+    owner = code.receiver(call)
+    is_method = owner is not None and dotted(owner) != "self" and code.value(owner).kind == "module"
+    return is_method or code.value(call.func).kind == "module" or isinstance(call.func, ast.Subscript)
+
+
+def _message(how: str, loop: ast.AST | None) -> str:
+    carried = _carried(loop) if isinstance(loop, ast.For | ast.While) else None
+    return f"This loop runs tensor ops {how}. {IN_TURN.format(carried) if carried else AT_ONCE}"
+
+
+def _carried(loop: ast.For | ast.While) -> str | None:
+    """A variable that a turn computes with as the last turn left it. A sum or a `cat` does not count."""
+    assignments = [each for each in ast.walk(loop) if isinstance(each, ast.Assign)]
+    read: set[str] = set()
+    assigned = _names(loop.target) if isinstance(loop, ast.For) else set()
+    for each in sorted(assignments, key=lambda each: each.lineno):
+        targets = _names(*each.targets, context=ast.Store)
+        read |= _names(each.value) - assigned - (targets & _gathered(each.value))
+        if carried := read & targets:
+            return min(carried)
+        assigned |= targets
+    return None
+
+
+def _gathered(value: ast.expr) -> set[str]:
+    """The variables that a value only adds to, as `total` in `total + loss`."""
+    parts: list[ast.expr] = []
+    if isinstance(value, ast.BinOp) and isinstance(value.op, ast.Add | ast.Sub | ast.BitOr):
+        parts = [value.left, value.right]
+    elif isinstance(value, ast.Call) and last_name(value) in ("cat", "concat") and value.args:
+        parts = getattr(value.args[0], "elts", [])
+    whole = {each.id for each in parts if isinstance(each, ast.Name)}
+    return whole - _names(*(each for each in parts if not isinstance(each, ast.Name)))
+
+
+def _names(*nodes: ast.AST, context: type[ast.expr_context] = ast.expr_context) -> set[str]:
+    found = (each for node in nodes for each in ast.walk(node) if isinstance(each, ast.Name))
+    return {each.id for each in found if isinstance(each.ctx, context)}
+
+
+def _parsed(text: str) -> ast.AST | None:
+    try:
+        return ast.parse(textwrap.dedent(text)).body[0]
+    except (SyntaxError, IndexError):  # a comprehension, or a comment that is not indented with the rest
+        return None
 
 
 def _writes(code: Code, loop: ast.For) -> Iterator[ast.Subscript]:
@@ -127,9 +176,8 @@ def find(profile: Profile) -> Iterator[Claim]:
             stack = profile.costliest_stack(own)
             place = loop if loop.end_line - loop.line < MOST_LINES else profile.place(stack)
             own = own[slices.state[own].isin(LOST)]
-            yield Claim(
-                own, place, MESSAGE.format(f"one by one, {turns:,} times a step"), profile.callers(stack)
-            )
+            message = _message(f"one by one, {turns:,} times a step", _parsed(profile.text(loop)))
+            yield Claim(own, place, message, profile.callers(stack))
 
 
 def _holds_the_step(profile: Profile, loop: Place) -> bool:

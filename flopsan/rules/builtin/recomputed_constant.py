@@ -138,6 +138,7 @@ PURE_PYTHON = re.compile(
 )
 SIZE = re.compile(r"n_(fft|mels|heads?)|num_(heads|mel_bins)|sr|sampl\w+_rate|f_?(min|max)|d_model|\w*dim")
 TO_ARRAY = ("tensor", "as_tensor", "Tensor", "FloatTensor", "array", "asarray", "stack", "cat")
+WEIGHTS = ("weight", "bias")
 FRESH = ("zeros", "ones", "full", "empty", "new_zeros", "new_ones", "new_full", "new_empty")
 LIBRARY_TABLE = re.compile(
     r"librosa\.filters\.|scipy\.signal\.(get_window|firwin)|.*\.(melscale_fbanks|create_dct|mel_filter_bank)$"
@@ -179,9 +180,11 @@ def _tables_in_python(code: Code) -> Iterator[Suspicion]:
 def _is_fixed(code: Code, node: ast.AST, whole: ast.AST, depth: int = 0) -> bool:
     """Whether all that it reads is a setting, or a variable that `whole` binds itself."""
     stored = (each for each in code.inside(whole, ast.Name) if isinstance(each.ctx, ast.Store))
-    own = {each.id for each in stored}
+    own, within = {each.id for each in stored}, set(ast.walk(whole))
 
     def holds(part: ast.AST) -> bool:
+        if isinstance(part, ast.Attribute) and (part.attr in WEIGHTS or code.value(part).role == "parameter"):
+            return False
         if isinstance(part, ast.expr) and not isinstance(part, ast.Call) and code.value(part).varies < DATA:
             return True
         if isinstance(part, ast.Name) and part.id not in own:
@@ -189,6 +192,11 @@ def _is_fixed(code: Code, node: ast.AST, whole: ast.AST, depth: int = 0) -> bool
                 return True
             origins = code.origins(part) if depth < DEEPEST else []
             return bool(origins) and all(_is_fixed(code, each, each, depth + 1) for each in origins)
+        if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load):  # the first turn reads what it was
+            earlier = [each for each in code.origins(part) if each not in within]
+            return not earlier or (
+                depth < DEEPEST and all(_is_fixed(code, each, each, depth + 1) for each in earlier)
+            )
         if isinstance(part, ast.Attribute):
             return part.attr in ("shape", "device", "dtype", "size") or holds(part.value)
         if isinstance(part, ast.Call):
