@@ -11,7 +11,7 @@ import numpy as np
 from flopsan.analyzer.flops import COUNTED, event_flops, flat_shapes
 from flopsan.analyzer.groups import Forest, changes, combined, numbered, positions
 from flopsan.runtime.schema import Events
-from flopsan.runtime.table import NONE, Ids, Int64
+from flopsan.runtime.table import NONE, Ids, Int64, Mask
 from flopsan.runtime.texts import Texts
 
 ELEMENT_BYTES = {
@@ -36,6 +36,7 @@ def measure_work(events: Events, forest: Forest) -> None:
     ops = ops[flops[ops] > 0]
     tops = forest.tops(ops)
     flops[np.setdiff1d(ops, tops, assume_unique=True)] = 0
+    flops[_sparse_products(events, forest, flops > 0)] = 0
     kernels = positions((events.kind == "kernel") & (events.op != NONE))
     longest, owners = _longest(events, kernels, forest.nearest(kernels, flops > 0))
     flops[longest], flops[owners] = flops[owners], 0
@@ -49,6 +50,15 @@ def measure_work(events: Events, forest: Forest) -> None:
         if not events.size_bytes.flags.writeable:
             events.size_bytes = events.size_bytes.copy()
         events.size_bytes[longest] = _each(_moved_bytes, *texts)
+
+
+def _sparse_products(events: Events, forest: Forest, counted: Mask) -> Ids:
+    """A sparse matrix is recorded by its dense shape, so only what its product calls gives it away."""
+    signs = positions(events.name.matches(r"(?i)sparse|^aten::_nnz$"))
+    added = positions(events.name == "aten::addmm")
+    added = added[events.name.pick(events.parent[added]) == "aten::mm"]  # as only a CSR matrix's does
+    found = forest.nearest(np.concatenate([signs, added]), counted)
+    return np.asarray(found[found != NONE])
 
 
 def _each(value: Callable[..., int], *columns: Texts) -> Int64:

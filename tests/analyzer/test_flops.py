@@ -36,6 +36,18 @@ def test_flops_agree_with_torchs_own_counter(module, shape, tmp_path):
     assert traced_flops(work, tmp_path / "trace.json") == counter.get_total_flops() > 0
 
 
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("product", [torch.sparse.mm, torch.mm, torch.matmul])
+def test_a_sparse_product_is_not_counted_as_a_dense_one(layout, product, tmp_path):
+    graph, rows = torch.eye(50).to_sparse(layout=layout), torch.ones(50, 8, requires_grad=True)
+
+    def work():
+        (product(graph, rows) @ torch.ones(8, 1)).sum().backward()
+
+    assert traced_flops(work, tmp_path / "trace.json") == 2 * (2 * 50 * 8)
+
+
 def test_attention_and_recurrence_count_their_products_once(tmp_path):
     q = torch.ones(2, 3, 16, 8, requires_grad=True)
     attention = traced_flops(lambda: F.scaled_dot_product_attention(q, q, q).sum().backward(), tmp_path / "a")
