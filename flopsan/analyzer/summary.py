@@ -15,6 +15,7 @@ from flopsan.analyzer.gpus import peak_flops
 from flopsan.analyzer.groups import positions, split
 from flopsan.analyzer.intervals import union_ns
 from flopsan.analyzer.profile import Profile
+from flopsan.analyzer.slow_steps import SlowCause, slow_cause
 from flopsan.runtime.counts import Counted, Counts, Fault
 from flopsan.runtime.probe import schedule
 from flopsan.runtime.schema import DEVICE_KINDS
@@ -69,6 +70,7 @@ class Summary:
     devices: tuple[Device, ...]
     phases: tuple[Phase, ...]
     virtual_gpu: Virtual | None = None  # if given, nothing was timed
+    slow_cause: SlowCause | None = None
 
 
 def _untimed(profile: Profile, counted: Counted) -> Summary:
@@ -123,6 +125,7 @@ def summarize(profile: Profile) -> Summary:
         ranks=(recording.rank,),
         devices=devices,
         phases=_phases(slices.phase.totals(slices.cost_ns), total_ns),
+        slow_cause=slow_cause(profile, slow),
     )
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from flopsan import units
 from flopsan.agent.analysis import Analysis
+from flopsan.analyzer.summary import Summary
 from flopsan.rules.finding import Finding
 
 PHASE_NAMES = {
@@ -40,6 +41,15 @@ def verdict(analysis: Analysis) -> str:
     if not first.share:
         return f"{state}, and the first thing to fix is {first.rule}{place}."
     return f"{state}, and fixing {first.rule}{place} could give back up to {units.percent(first.share)}."
+
+
+def slow_steps(summary: Summary) -> str:
+    were = "was" if summary.slow_steps == 1 else "were"
+    every = f", one in every {summary.period_steps}" if summary.period_steps else ""
+    told = f"{summary.slow_steps} of {summary.steps} steps {were} slow{every}"
+    if cause := summary.slow_cause:
+        told += f", with {units.percent(cause.share)} of the extra time under {cause.file}:{cause.line}"
+    return told
 
 
 def cost(finding: Finding, steps: int) -> str:

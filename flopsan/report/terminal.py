@@ -10,7 +10,7 @@ from flopsan import units
 from flopsan.agent.analysis import Analysis
 from flopsan.analyzer.summary import Summary
 from flopsan.report.lines import finding_body, line, warning_lines
-from flopsan.report.sentences import PHASE_NAMES, cost
+from flopsan.report.sentences import PHASE_NAMES, cost, slow_steps
 from flopsan.rules.engine import Unexplained
 from flopsan.rules.finding import Finding
 from flopsan.runtime.counts import Counts
@@ -39,11 +39,7 @@ def _analysis_lines(analysis: Analysis) -> Iterator[RenderableType]:
         yield line("Where the time went: ", ", ".join(shares), ".")
     yield from _device_lines(summary)
     if summary.slow_steps and summary.median_step_ns:
-        every = f", one in every {summary.period_steps}" if summary.period_steps else ""
-        median = units.duration(summary.median_step_ns)
-        yield line(
-            f"{summary.slow_steps} of {summary.steps} steps were slow{every}; the median step took {median}."
-        )
+        yield line(f"{slow_steps(summary)}; the median step took {units.duration(summary.median_step_ns)}.")
     unmeasured = [each for each in analysis.findings if each.evidence == "static"][SHOWN_STATIC:]
     for number, finding in enumerate(analysis.findings[: len(analysis.findings) - len(unmeasured)], 1):
         yield line()

@@ -77,7 +77,21 @@ def test_a_periodic_cost_counts_by_its_mean_even_if_the_window_missed_it(synthet
         if step % 10 == 0:
             synthetic.sample(step, 2, 100_000, "collector")
     assert first(synthetic.diagnose()) == ("collector-in-loop", 2, 0.48)
-    assert summarize(synthetic.profile()).period_steps == 10
+    summary = summarize(synthetic.profile())
+    assert (summary.period_steps, summary.slow_cause.line, summary.slow_cause.share) == (10, 2, 1)
+
+
+@pytest.mark.parametrize(("line", "phase"), [(1, "forward"), (2, "gc")])
+def test_slow_steps_that_run_nothing_of_their_own_have_no_cause(synthetic, line, phase):
+    synthetic.step(50, "profiled", 10_000)
+    synthetic.line(1, 0, 10_000, "forward")
+    for step in range(50):
+        synthetic.step(step, "timed", 10_000 if step % 10 else 410_000)
+        synthetic.sample(step, 1, 10_000, "forward")
+        if step % 10 == 0:
+            synthetic.sample(step, line, 400_000, phase)
+    summary = summarize(synthetic.profile())
+    assert (summary.slow_steps, summary.slow_cause) == (5, None)
 
 
 def test_a_plan_built_for_each_new_shape_is_charged_to_its_op(synthetic):

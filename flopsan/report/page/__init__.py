@@ -17,7 +17,7 @@ from flopsan.agent.stored_run import StoredRun
 from flopsan.analyzer.timeline import timeline
 from flopsan.report.page import charts, listings
 from flopsan.report.plain import plain
-from flopsan.report.sentences import PHASE_NAMES, cost, verdict
+from flopsan.report.sentences import PHASE_NAMES, cost, slow_steps, verdict
 from flopsan.report.terminal import figures
 
 HERE = Path(__file__).parent
@@ -54,6 +54,7 @@ def page(run: StoredRun) -> bytes:
         verdict=verdict(analysis),
         figures=list(figures(summary)),
         cost=cost,
+        slow_steps=slow_steps(summary),
         phase_names=PHASE_NAMES,
         diffs={key: _cut(diff) for key, diff in run.diffs().items()},
         step_chart=charts.steps(run),
