@@ -28,6 +28,7 @@ JOB = """
 
     pipeline, tuned = Pipeline(), torch.nn.Linear(200, 200).requires_grad_(False)
     table, pinned = torch.randn(30_000), torch.empty(8, 8).pin_memory()
+    order = torch.tensor([2, 1])
     images = torch.randint(256, (64, 3, 32, 32), dtype=torch.uint8)
 
     def train(loader):
@@ -38,6 +39,8 @@ JOB = """
             total += x.sum().item()
             x = x + torch.arange(16).to("cuda")
             again = table.cuda()
+            picked = again[order]
+            logged = again[0].cpu()
             wide = images[step].to(torch.uint8).float().to("cuda")
             sound = torch.randn(100).pin_memory().cuda(non_blocking=True)
             q = torch.ones(1, 1, 4 + step, 8, device="cuda", dtype=torch.bfloat16)
@@ -96,6 +99,8 @@ def test_weights_that_change_are_only_copies(found_at):
     [
         ('batch.to("cuda")', "host-device-copy", "800 B a step"),
         ("total += x", "host-sync", "once a step"),
+        ("again[order]", "host-sync", "Its indices are on the host"),
+        ("logged =", "host-sync", "Keep the value on the GPU"),
         ("torch.arange(16)", "built-on-host", "device="),
         ("table.cuda()", "host-device-copy", "The same bytes go up again"),
         ("wide = ", "wide-transfer", "made float"),

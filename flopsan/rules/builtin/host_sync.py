@@ -52,13 +52,15 @@ from flopsan.rules.tables import (
 # A sync returns within this long of the end of the work.
 WAKING_NS = 100_000
 READS = ("aten::item", "aten::_local_scalar_dense")
+MOVES = ("aten::to", "aten::copy_", "aten::_to_copy")
+HOST_INDEX = "Its indices are on the host, and it uploads them: make them with device=."
 ADVICE = {
     READS: KEEP,
     ("aten::is_nonzero", "aten::equal"): "Branch with torch.where, or test less often.",
     ("aten::nonzero", "aten::index", "aten::masked_select", "aten::index_put_", "aten::where"): (
         "Its result's size depends on the data: keep the shape fixed, and multiply by the mask."
     ),
-    ("aten::to", "aten::copy_", "aten::_to_copy"): (
+    MOVES: (
         "A blocking copy waits for the whole queue: make the tensor where it is used, or pass "
         "non_blocking=True for an upload."
     ),
@@ -97,7 +99,7 @@ def find(profile: Profile) -> Iterator[Claim]:
                 place,
                 f"{name} makes the host wait for the GPU {how_often(profile, count)}, "
                 f"{units.duration(lead_ns[ours].sum() / len(own))} each time. The GPU then idles until its "
-                f"queue fills again. {_advice(name)}",
+                f"queue fills again. {_advice(profile, name, own)}",
                 profile.callers(events.stack[own[0]]),
                 count,
                 shares=shares[rows],
@@ -138,14 +140,23 @@ def modelled(profile: Profile) -> Iterator[Claim]:
         yield Claim(
             profile.slices_of(own),
             place,
-            f"{name} makes the host wait for the GPU {how_often(profile, count)}. {_advice(name)}",
+            f"{name} makes the host wait for the GPU {how_often(profile, count)}. "
+            f"{_advice(profile, name, own)}",
             profile.callers(events.stack[own[0]]),
             count,
             rewrite="sum-on-device" if name in (*READS, "aten::is_nonzero") else None,
         )
 
 
-def _advice(op: str) -> str:
+def _advice(profile: Profile, op: str, syncs: Ids) -> str:
+    """The same op waits for different reasons, which its copies tell apart."""
+    events = profile.events
+    copies = positions(events.category.isin(("upload", "download")))
+    ways = set(events.category[copies[np.isin(events.op[copies], syncs[events.name[syncs] == op])]].tolist())
+    if ways == {"upload"} and "index" in op:
+        return HOST_INDEX
+    if ways == {"download"} and op in MOVES:
+        return KEEP
     return next((text for ops, text in ADVICE.items() if op in ops), "Remove it, or do it less often.")
 
 

@@ -216,7 +216,7 @@ def _library(profile: Profile, slices: Ids) -> str:
 
 
 DECODERS = ("PIL.Image.open", "cv2.imread", "librosa.load", "torchaudio.load", "soundfile.read", "numpy.load")
-RESTARTED = "The loader's workers are started anew for each pass over it. Pass persistent_workers=True."
+RESTARTED = "The loader's workers{} are started anew for each pass over it. Pass persistent_workers=True."
 
 
 def check(code: Code) -> Iterator[Suspicion]:
@@ -243,12 +243,13 @@ def check(code: Code) -> Iterator[Suspicion]:
         elif code.argument(call, "persistent_workers") is None and not code.mentions(
             "Iterable|streaming=True", call
         ):
-            yield Suspicion(call, RESTARTED, "low" if once else "medium")
+            message = RESTARTED.format("" if workers.constant else ", if it has any,")
+            yield Suspicion(call, message, "low" if once else "medium")
     if code.mentions("[\"']pin_memory[\"']") and not code.mentions("persistent_workers|DataLoader\\("):
         # A loader's arguments, gathered here for a call elsewhere.
         for node in code.nodes(ast.Assign):
             if isinstance(node.targets[0], ast.Subscript) and last_name(node.targets[0]) == "num_workers":
-                yield Suspicion(node, RESTARTED, fixable=False)
+                yield Suspicion(node, RESTARTED.format(""), fixable=False)
     for call in code.calls(*DECODERS):
         heat = code.heat(call)
         if heat.hot and not heat.in_input and not heat.doubt:
