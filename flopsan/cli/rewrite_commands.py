@@ -105,4 +105,4 @@ def fix(paths: tuple[str, ...], output_format: str, output: Path | None, **optio
     preview = api.fix(paths or (".",), **options)
     emit(preview.diff if output_format == "diff" else as_json(preview.to_json(), output_format), output)
     if output_format == "diff":
-        Console(stderr=True).print(preview_report(preview))
+        Console(stderr=True, soft_wrap=not sys.stderr.isatty()).print(preview_report(preview))

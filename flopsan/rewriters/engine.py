@@ -133,6 +133,9 @@ def propose(
         if after is not None and after != current:
             current, parsed = after, None
             forth, back = LineMap(source, current), LineMap(current, source)
+    # A line may hold two sites, and to say that it was both changed and declined would only confuse.
+    changed = {(each.rewrite, each.line) for each in changes}
+    declined = [each for each in declined if (each.rewrite, each.line) not in changed]
     return Proposal(
         file,
         source,

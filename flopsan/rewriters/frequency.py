@@ -33,6 +33,9 @@ _LOADS_OR_MEASURES = re.compile(
     r"from_pretrained|load_state_dict|load_model|load_checkpoint|\w*memory_(allocated|reserved|stats)"
     r"|mem_get_info|benchmark|assert\w+|sleep"
 )
+_WHOLE_JOBS = re.compile(
+    r"main|fit|(train|finetune|evaluate|validate|test)(_model)?|\w*_(epoch|experiment|trial)"
+)
 _DEVICE_CHECK = re.compile(r"is_available|device_count|is_initialized|cuda|mps|xpu|gpu|cpu", re.I)
 _LEAVES = (cst.Break, cst.Return, cst.Raise)
 
@@ -118,6 +121,8 @@ def _why_not_steps(source: Source, loop: cst.For | cst.While) -> str | None:
         return None
     if unit:
         return f"runs only once for each {unit}"
+    if any(isinstance(node, cst.Call) and _runs_a_job(source, node) for node in own):
+        return "runs only once for each training or evaluation"
     functions = [f for f in source.all(cst.FunctionDef) if f.name.value in called]
     inner = (node for part in (loop.body, *functions) for node in walk(part))
     if any(isinstance(node, cst.For | cst.While) and _has_steps(source, node) for node in inner):
@@ -125,6 +130,12 @@ def _why_not_steps(source: Source, loop: cst.For | cst.While) -> str | None:
     if called <= {"collect", "empty_cache"} or any(_LOADS_OR_MEASURES.fullmatch(name) for name in called):
         return "is in a loop that loads, waits or measures memory"
     return None
+
+
+def _runs_a_job(source: Source, call: cst.Call) -> bool:
+    """`model.train()` only sets a mode."""
+    sets_mode = re.fullmatch(r"(?!.*[Tt]rainer).*\.train\((True|False)?\)", source.plain(call))
+    return bool(_WHOLE_JOBS.fullmatch(last_name(call.func))) and not sets_mode
 
 
 def _loop_of(source: Source, node: cst.CSTNode) -> cst.CSTNode | None:

@@ -59,6 +59,13 @@ def test_it_says_why_it_declines(rewrite, reason, code):
     assert any(reason in each.reason for each in proposal.declined)
 
 
+@pytest.mark.parametrize(("target", "pins"), [("x.device", True), ("self.device", False)])
+def test_a_dataset_that_moves_a_tensor_only_to_join_another_stays_on_the_host(rewrite, target, pins):
+    data = f"class Data:\n    def scale(self, x):\n        return x - self.mean.to({target})\n"
+    proposal = rewrite("async-upload", f"{HEAD}{data}batches = DataLoader(Data())\n{LOOP}")
+    assert (b"pin_memory=True" in proposal.after) == pins
+
+
 def test_downloads_and_casts_stay_as_they_are(rewrite):
     code = LOADER + "for x in batches:\n    x.to('cpu'), x.cpu(), x.to(torch.half), x.to(dtype)"
     assert not rewrite("async-upload", code).changes

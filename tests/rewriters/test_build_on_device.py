@@ -64,3 +64,9 @@ def test_it_says_why_it_declines(rewrite, reason, body):
     proposal = rewrite("build-on-device", function(body))
     assert not proposal.changes
     assert any(reason in each.reason for each in proposal.declined)
+
+
+def test_a_line_with_two_moves_is_not_both_changed_and_declined(rewrite):
+    code = "import torch\ndef forward(x):\n    return (torch.ones(3) / 3).type_as(x).to(x.device)\n"
+    proposal = rewrite("build-on-device", code, {3})
+    assert (len(proposal.changes), proposal.declined) == (1, ())

@@ -8,6 +8,7 @@ STEP = "for batch in loader:\n    step(batch)\n"
 HOT = {
     "loop": STEP + "    gc.collect()",
     "while": "while True:\n    step()\n    torch.mps.empty_cache()",
+    "sets a mode": "for x in xs:\n    model.train()\n    model(x)\n    gc.collect()",
     "alias": "from gc import collect as sweep\n" + STEP + "    sweep(2)",
     "module alias": "import torch.cuda as c\n" + STEP + "    c.empty_cache()",
     "device check": STEP + "    if device.type == 'cuda':\n        torch.accelerator.empty_cache()",
@@ -28,6 +29,8 @@ LEFT = {
     "skips most steps": STEP + "    if i % 50:\n        continue\n    gc.collect()",
     "epoch": "for epoch in range(9):\n    train()\n    gc.collect()",
     "unnamed epoch": "for e in range(9):\n    for x in loader:\n        step(x)\n    gc.collect()",
+    "experiments": "for ii in range(args.itr):\n    exp = Exp()\n    exp.train(setting)\n    gc.collect()",
+    "trainers": "for lr in rates:\n    make_trainer(lr).train()\n    gc.collect()",
     "result used": STEP + "    freed += gc.collect()",
     "between models": "for n in names:\n    model = make(n)\n    del model\n    gc.collect()",
     "before a break": STEP + "    gc.collect()\n    break",

@@ -38,6 +38,9 @@ SUMS = {
     ),
     "attribute": job("self.total = 0.0", "self.total += loss.item()", result="self.total"),
     "list": job("total = []", "total.append(loss.item())", "loss *= 2"),
+    "list made a mean": job(
+        "total = []", "total.append(loss.item())", result="total = sum(total) / 9\nreturn total"
+    ),
     "list at the log line": job(
         "total = []", "total.append(loss.item() / 2)", "if step % 2:", "    log.append(total[-2:])"
     ),
@@ -75,6 +78,7 @@ def test_sixteen_bit_values_are_summed_past_256(rewrite):
         (job("total = load()", "total += loss.item()"), "other than a number"),
         (job("total = 0", "total += loss.item() * x"), "is a number"),
         (job("total = 0", "total += torch.sum(x).item()"), "a count or a fraction"),
+        (job("total = []", "total.append(loss.item())", "if step: total = self.log"), "function's own"),
         (job("total = []; keep(total)", "total.append(loss.item())"), "handed on"),
     ],
 )

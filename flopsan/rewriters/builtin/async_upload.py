@@ -132,7 +132,7 @@ def _may_load_to_device(source: Source, loader: cst.Call) -> bool:
         own, outer = todo.pop()
         for node in walk(outer):
             move = move_of(own, node)
-            if (move and not move.to_host) or (
+            if (move and not move.to_host and not _joins_an_operand(own, move)) or (
                 isinstance(node, cst.Arg) and dotted(node.keyword) == "device"
             ):
                 return True
@@ -150,6 +150,16 @@ def _may_load_to_device(source: Source, loader: cst.Call) -> bool:
                     statement = own.statement(binding)
                     todo += [] if isinstance(statement, cst.For | cst.With) else [(own, statement)]
     return False
+
+
+def _joins_an_operand(source: Source, move: Move) -> bool:
+    """As `mean.to(x.device)` before `x - mean`, which takes nothing off the host that `x` has not left."""
+    target = argument(move.call, 0, "device")
+    if not (isinstance(target, cst.Attribute) and target.attr.value == "device"):
+        return False
+    reads = source.reads.get(target.value.value, ()) if isinstance(target.value, cst.Name) else ()
+    own = (each for each in reads if source.scope(each) is source.scope(move.call))
+    return any(isinstance(source.parent[each], cst.BinaryOperation) for each in own)
 
 
 def _edit(source: Source, move: Move, origins: Origins) -> Edit:

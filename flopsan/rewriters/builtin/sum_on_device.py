@@ -33,6 +33,7 @@ from flopsan.rewriters.loops.variables import (
 )
 from flopsan.rewriters.source import Source
 from flopsan.rewriters.syntax import Statement, Unsafe, last_name, term, walk
+from flopsan.rewriters.transfers.variables import reaching
 
 _Sum = cst.AugAssign | cst.Assign
 _ARITHMETIC = (cst.Add, cst.Subtract, cst.Multiply, cst.Divide)
@@ -289,7 +290,8 @@ def _list(source: Source, call: cst.Call) -> Edit | None:
     name, loop = source.plain(holder), loops[0]
     own = sorted((each for each in mentions(source, holder) if each is not holder), key=source.line)
     seeds = [each for each in own if source.is_target(each)]
-    if not isinstance(holder, cst.Name) or not all(isinstance(source.assigned(e), cst.List) for e in seeds):
+    made = reaching(source, name, holder) if isinstance(holder, cst.Name) else []
+    if not isinstance(holder, cst.Name) or not all(isinstance(source.assigned(e), cst.List) for e in made):
         raise Unsafe(f"`{name}` is not a list of this function's own, so other code may read it.")
     if any(e not in seeds and source.line(e) < source.line(loop) and not method_call(source, e) for e in own):
         raise Unsafe(f"`{name}` is handed on before the loop, so other code may read it.")
