@@ -12,6 +12,7 @@ from flopsan.agent.threshold import Threshold
 from flopsan.analyzer.query import ask
 from flopsan.analyzer.views import VIEWS
 from flopsan.rewriters.line_map import LineMap
+from flopsan.rules.finding import Finding
 from flopsan.runtime.schema import SCHEMA_VERSION
 
 MOST_ROWS = 50
@@ -120,17 +121,22 @@ def _costs(run: StoredRun, view: str, later: StoredRun) -> Counter[str]:
     """A line goes by where it is in the later run, if both kept their source."""
     sql = f"SELECT {KEYS[view]}, sum(cost_ns) FROM ({VIEWS[view].sql}) GROUP BY ALL"
     per_step, costs = _steps(run) * len(run.analysis.summary.ranks), Counter[str]()
-    maps = {
-        file: LineMap(text.encode(errors="replace"), later.sources[file].encode(errors="replace"))
-        for file, text in run.sources.items()
-        if view == "lines" and later.sources.get(file, text) != text
-    }
+    maps = _line_maps(run, later) if view == "lines" else {}
     for name, *line, cost_ns in ask(run.folder, sql).rows:
         if line:
             moved = maps[name].forward(line[0]) if name in maps else line[0]
             name = f"{name}:{moved}" if moved else f"{name}:{line[0]} (gone)"
         costs[name] += cost_ns / per_step
     return costs
+
+
+def _line_maps(run: StoredRun, later: StoredRun) -> dict[str, LineMap]:
+    """For each file that was edited between them."""
+    return {
+        file: LineMap(text.encode(errors="replace"), later.sources[file].encode(errors="replace"))
+        for file, text in run.sources.items()
+        if later.sources.get(file, text) != text
+    }
 
 
 def _changes(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[Change, ...]:
@@ -141,6 +147,11 @@ def _changes(before: Mapping[str, float], after: Mapping[str, float]) -> tuple[C
 
 def _findings(before: StoredRun, after: StoredRun) -> Iterator[FindingChange]:
     old, new = ({each.id: each for each in run.analysis.findings} for run in (before, after))
+    maps = _line_maps(before, after)
+    for key in [each for each in old if each not in new]:
+        came = (each for each in new.values() if each.id not in old)
+        if same := next((each for each in came if _is_same(old[key], each, maps)), None):
+            old[same.id] = old.pop(key)
     for key, finding in {**old, **new}.items():
         costs = (
             cost_ns // _steps(run) if key in own and (cost_ns := own[key].cost_ns) is not None else None
@@ -148,6 +159,14 @@ def _findings(before: StoredRun, after: StoredRun) -> Iterator[FindingChange]:
         )
         status = "went" if key not in new else "stayed" if key in old else "came"
         yield FindingChange(status, key, finding.rule, finding.file, finding.line, finding.message, *costs)
+
+
+def _is_same(old: Finding, new: Finding, maps: Mapping[str, LineMap]) -> bool:
+    """An id goes by the source, so it changes with an edit that leaves the problem in its place."""
+    if old.rule != new.rule or not (old.file and old.line):
+        return False
+    moved = maps[old.file].near if old.file in maps else int
+    return new.covers(old.file, moved(old.line), moved(old.end_line or old.line))
 
 
 def _weight(change: FindingChange) -> int:

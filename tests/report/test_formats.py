@@ -4,12 +4,14 @@ import json
 import os
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 
 from flopsan import api
 from flopsan.agent import markup
+from flopsan.agent.comparison import _findings
 from flopsan.errors import FlopsanError
 from flopsan.report.annotations import github
 from flopsan.report.comparisons import headline
@@ -127,6 +129,19 @@ def test_diff_follows_a_line_that_has_moved(project, runs):
         api.analyze("trace.json", source=".", cwd=project.folder)
     result = api.diff(cwd=project.folder)
     assert (result.change, result.lines) == (0, ()) and result.before.run != result.after.run
+
+
+@pytest.mark.parametrize(("line", "statuses"), [(6, ["stayed"]), (1, ["came", "went"])])
+def test_a_finding_whose_line_was_edited_has_stayed(runs, line, statuses):
+    analysis = api.analyze("slow.json", cwd=runs.folder)
+
+    def run(source, **place):
+        finding = replace(analysis.findings[0], file="train.py", id=source, **place)
+        return SimpleNamespace(analysis=replace(analysis, findings=(finding,)), sources={"train.py": source})
+
+    before = run("a\nb\nc\nload(1)\nd\n", line=4, end_line=4)
+    after = run("import x\n\na\nb\nc\nload(2)\nd\n", line=line, end_line=line)
+    assert sorted(each.status for each in _findings(before, after)) == statuses
 
 
 def test_diff_names_the_loader_in_the_two_recorded_runs(project, traces):
