@@ -18,6 +18,8 @@ from .project import PROBE_FOLDER
 SAME_LENGTH = ("enumerate", "tqdm", "reversed", "iter", "track", "progress_bar", "__flopsan_few__")
 PURE = ("len", "int", "min", "max", "round")
 SAVING = re.compile(r"save|checkpoint|ckpt", re.IGNORECASE)
+# Early stopping counts from the best step so far, and so says nothing of the job's length.
+PATIENCE = re.compile(r"patience|improv|early_?stop|best|stale|bad_|wait", re.IGNORECASE)
 LATER_STEPS = (10, 100, 1_000, 10_000, 100_000)
 _NOT_THE_JOB = (PROBE_FOLDER, os.path.dirname(torch.__file__), "<")
 
@@ -95,7 +97,7 @@ def _limits(test: ast.expr, frame: FrameType) -> list[int]:
     pairs = (
         _counts((each.left, each.comparators[0]), frame)
         for each in ast.walk(test)
-        if isinstance(each, ast.Compare)
+        if isinstance(each, ast.Compare) and not PATIENCE.search(ast.unparse(each))
     )
     return [max(each) for each in pairs if len(each) == 2 and max(each) > 1]
 
