@@ -11,7 +11,7 @@ from flopsan import units
 from flopsan.agent.bench import Bench
 from flopsan.analyzer.modelled import modelled_ns
 from flopsan.errors import JobError
-from flopsan.runtime.counts import Counts, Fault, counted
+from flopsan.runtime.counts import Counts, Fault, counted_in
 from flopsan.runtime.launch import Edits
 
 LEAST_CHANGE = 0.01  # of the modelled cost
@@ -77,7 +77,7 @@ def tally(bench: Bench, edits: Edits, doing: str) -> Tally:
     with bench.launch({"task": "time", "turns": False, "steps": len(steps)}, edits) as launch:
         main = launch.wait(bench.progress, doing)
     journals = launch.journals.having("signal") if bench.ranks > 1 else [main]
-    ranks = [each for each in map(counted, journals) if each]
+    ranks = [each for each in map(counted_in, journals) if each]
     if bench.signal and not (ranks and all(steps[-1] in each.steps for each in ranks)):
         raise JobError(f"The job ended before step {steps[-1]}, which it reached before.")
     return Tally(

@@ -14,7 +14,7 @@ from flopsan.analyzer.recorded.trace_profile import trace_profile
 from flopsan.errors import FlopsanError
 from flopsan.runtime.progress import Progress
 from flopsan.runtime.readers.formats import read_traces
-from flopsan.runtime.readers.numbering import Numbering, missing_ranks, rank_in_name
+from flopsan.runtime.readers.numbering import RankNumbering, missing_ranks, rank_in_name
 
 READING_SHARE = 0.7  # of a trace's time, for the progress bar
 # A trace takes at most about its text's size in memory, and packs to a fifteenth of that.
@@ -77,7 +77,7 @@ def reduce_traces(
     progress: Progress,
 ) -> tuple[list[Reduced], list[str]]:
     """With the warnings about the files as a whole."""
-    numbering = Numbering()
+    numbering = RankNumbering()
     if len(files) == 1 and not scheduler:
 
         def show(doing: str, share: float) -> None:
@@ -104,7 +104,7 @@ def _apart(
     run: Path,
     keep: Keep,
     scheduler: str | None,
-    numbering: Numbering,
+    numbering: RankNumbering,
     progress: Progress,
 ) -> Iterator[FileResult]:
     largest_bytes = max(path.stat().st_size * (PACKED if path.suffix == ".gz" else 1) for path in files)

@@ -9,7 +9,8 @@ import numpy as np
 from flopsan.analyzer.categories import categorize
 from flopsan.analyzer.groups import Forest, changes, positions, split
 from flopsan.analyzer.intervals import Owners, nest, pick
-from flopsan.analyzer.phases import BACKWARD_NODE, COMPILED_REGION, STEP_MARKER
+from flopsan.analyzer.phases import COMPILED_REGION, STEP_MARKER
+from flopsan.runtime.readers.trace import BACKWARD_NODE
 from flopsan.runtime.schema import DEVICE_KINDS, HOST_KINDS, Events
 from flopsan.runtime.table import NONE, Ids
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from flopsan.analyzer.flops import flat_shapes, fx_flops
 from flopsan.analyzer.intervals import pick
-from flopsan.analyzer.phases import BACKWARD_NODE
 from flopsan.analyzer.profile import Place, Profile
+from flopsan.runtime.readers.trace import BACKWARD_NODE
 from flopsan.runtime.recording import FxGraph, FxOp
 from flopsan.runtime.table import NONE, Float64
 

@@ -20,7 +20,6 @@ PHASES = [
 # No edit of the loop gives these back.
 NOT_THE_JOBS = ("profiler", "start-up")
 
-BACKWARD_NODE = "autograd::engine::evaluate_function: "
 STEP_MARKER = "ProfilerStep#"
 OPTIMIZER_STEP = "Optimizer.step#"
 LOADER = "enumerate(DataLoader)"

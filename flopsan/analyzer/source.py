@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from flopsan.runtime.probe import disk
+
 NOT_SOURCE = frozenset({"site-packages", "dist-packages", "node_modules", "__pycache__"})
 
 
@@ -70,8 +72,7 @@ class Source:
 
 def is_project_folder(folder: Path) -> bool:
     """Hidden folders and environments are not the project's."""
-    is_environment = any(os.path.exists(folder / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-    return not (folder.name.startswith(".") or folder.name in NOT_SOURCE or is_environment)
+    return not (folder.name.startswith(".") or folder.name in NOT_SOURCE or disk.is_environment(folder))
 
 
 def python_files(root: Path) -> Iterator[Path]:

@@ -13,13 +13,14 @@ import numpy as np
 from flopsan import units
 from flopsan.analyzer.groups import positions, totals
 from flopsan.analyzer.modelled import LEAST_NS
-from flopsan.analyzer.phases import BACKWARD_NODE, NOT_THE_JOBS
+from flopsan.analyzer.phases import NOT_THE_JOBS
 from flopsan.analyzer.profile import Place, Profile
 from flopsan.analyzer.slices import LOST
 from flopsan.rules.claims import Claims
 from flopsan.rules.finding import MOST_RELATED, Finding, Related, finding_id
 from flopsan.rules.rule import CONFIDENCES, Claim, Rule
 from flopsan.rules.spans import spans_of
+from flopsan.runtime.readers.trace import BACKWARD_NODE
 from flopsan.runtime.table import NONE, Float64, Ids
 
 MOST_UNEXPLAINED = 10

@@ -5,7 +5,7 @@ from flopsan.analyzer.flops import flat_shapes
 from flopsan.analyzer.groups import changes, combined, joined, numbered, positions, split, totals
 from flopsan.analyzer.intervals import union_ns
 from flopsan.analyzer.links import QUEUED_NS, main_thread
-from flopsan.analyzer.phases import BACKWARD_NODE, LOADER, OPTIMIZER_STEP
+from flopsan.analyzer.phases import LOADER, OPTIMIZER_STEP
 from flopsan.analyzer.recorded.blind_spots import HOW
 from flopsan.analyzer.slices import LOST, cover_of
 from flopsan.rules.finding import MOST_RELATED
@@ -21,6 +21,7 @@ from flopsan.rules.statements import (
 )
 from flopsan.runtime.listing import PLAN
 from flopsan.runtime.probe.schedule import SLOW_EXCESS
+from flopsan.runtime.readers.trace import BACKWARD_NODE
 from flopsan.runtime.recording import Setting
 from flopsan.runtime.schema import DEVICE_KINDS
 from flopsan.runtime.table import NONE, Float64, Ids, Int64, Mask

@@ -60,7 +60,7 @@ class Counted:
         return sum((self.steps[step] for step in steps if step in self.steps), Counts())
 
 
-def counted(journal: Journal) -> Counted | None:
+def counted_in(journal: Journal) -> Counted | None:
     """None for a launch with no virtual GPU."""
     entries = journal.all("virtual")
     if not entries:

@@ -55,6 +55,16 @@ def start_supervisor() -> subprocess.Popen[bytes]:
     )
 
 
+def give_order(supervisor: subprocess.Popen[bytes], order: Mapping[str, object], what: str) -> int:
+    """Returns the pid of the process that it has started."""
+    assert supervisor.stdin and supervisor.stdout and supervisor.stderr
+    supervisor.stdin.write(json.dumps(order).encode() + b"\n")
+    if not (pid := supervisor.stdout.readline()):
+        reason = supervisor.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
+        raise FlopsanError(f"Cannot start {what}: {reason}")
+    return int(pid)
+
+
 class Launch:
     """A context manager: on exit, no process of the job is left."""
 
@@ -137,13 +147,7 @@ class Launch:
         self.started_wall_ns = time.time_ns()
         self._supervisor = start_supervisor()
         self._exit.callback(self._stop)
-        assert self._supervisor.stdin and self._supervisor.stdout and self._supervisor.stderr
-        self._supervisor.stdin.write(json.dumps(order).encode() + b"\n")
-        pid = self._supervisor.stdout.readline()
-        if not pid:
-            reason = self._supervisor.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise FlopsanError(f"Cannot start {'nsys' if self._nsys else job.argv[0]}: {reason}")
-        self._group = int(pid)
+        self._group = give_order(self._supervisor, order, "nsys" if self._nsys else job.argv[0])
         self._saw_life()
 
     def _stop(self) -> None:

@@ -16,7 +16,6 @@ from flopsan.runtime.probe import disk
 from flopsan.runtime.probe.overlay import MARK, Overlay
 
 _NEVER_EXPANDED = frozenset({".git", ".hg", ".flopsan", "__pycache__", "node_modules", "site-packages"})
-_ENVIRONMENT_MARKERS = frozenset({"pyvenv.cfg", "conda-meta"})
 _LOG_SUFFIXES = (".log", ".out", ".err")
 _MAX_ENTRIES = 5_000  # About half a second.
 _MAX_FOLDER_ENTRIES = 500  # A folder with more is data.
@@ -66,7 +65,7 @@ def build(overlay: Overlay, project: str, budget: Budget) -> dict[str, os.stat_r
     while pending and entries_left > 0:
         folder = pending.popleft()
         names = _names(folder)
-        if len(names) <= min(_MAX_FOLDER_ENTRIES, entries_left) and _ENVIRONMENT_MARKERS.isdisjoint(names):
+        if len(names) <= min(_MAX_FOLDER_ENTRIES, entries_left) and not disk.is_environment(folder):
             entries_left -= len(names) + 1
             overlay.expand(overlay.root + folder, copy)
             pending += _subfolders(overlay, folder)

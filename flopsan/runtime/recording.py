@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from flopsan.runtime.counts import Counted, counted
+from flopsan.runtime.counts import Counted, counted_in
 from flopsan.runtime.journals import Entry, Journal
 from flopsan.runtime.listing import listed_events, listed_steps
 from flopsan.runtime.probe import schedule
@@ -144,7 +144,7 @@ class RankRecord:
             files=tuple(end["files"]),
             machine={**end["machine"], "host_bytes": host_bytes},
             ranks=self.ranks,
-            counted=counted(timing),
+            counted=counted_in(timing),
         )
 
 

@@ -124,7 +124,7 @@ class Scratch:
             return argument
         place = self._overlay.place(path)
         in_project = disk.beneath(place.name, str(self.project)) and os.path.isfile(place.actual)
-        if not in_project or _in_environment(Path(place.name)):
+        if not in_project or any(map(disk.is_environment, Path(place.name).parents)):
             return argument
         # A script that is a stand-in would have the real folder as its sys.path[0].
         self._overlay.own(path)
@@ -217,9 +217,3 @@ def _is_script(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(2) == b"#!"
-
-
-def _in_environment(path: Path) -> bool:
-    return any(
-        (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists() for folder in path.parents
-    )

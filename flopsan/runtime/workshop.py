@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import json
 import os
 import select
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from flopsan.errors import FlopsanError
 from flopsan.runtime import git
-from flopsan.runtime.launch import start_supervisor
+from flopsan.runtime.launch import give_order, start_supervisor
 from flopsan.runtime.probe import disk
 
 # More than this is data, which an editor does not need.
@@ -32,7 +31,7 @@ def _files_under(root: Path) -> Iterator[str]:
     for folder in folders:
         with contextlib.suppress(OSError), os.scandir(folder) as scan:
             entries = sorted(itertools.islice(scan, MOST_FILES), key=lambda each: each.name)
-            if folder != root and any(each.name in ("pyvenv.cfg", "conda-meta") for each in entries):
+            if folder != root and disk.is_environment(folder):
                 continue
             for entry in entries:
                 if entry.is_file(follow_symlinks=False):
@@ -131,12 +130,9 @@ def _commit(copy: Path, environment: Mapping[str, str]) -> None:
 
 def _supervised(order: Mapping[str, object], timeout_s: float) -> int | None:
     supervisor = start_supervisor()
-    assert supervisor.stdin and supervisor.stdout and supervisor.stderr
+    assert supervisor.stdout
     try:
-        supervisor.stdin.write(json.dumps(order).encode() + b"\n")
-        if not supervisor.stdout.readline():
-            reason = supervisor.stderr.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise FlopsanError(f"Cannot start the agent: {reason}")
+        give_order(supervisor, order, "the agent")
         if not select.select([supervisor.stdout], [], [], timeout_s)[0]:
             return None
         return int(supervisor.stdout.readline() or 1)

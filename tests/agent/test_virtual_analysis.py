@@ -14,7 +14,7 @@ from flopsan.agent.job_analysis import analyze_job
 from flopsan.errors import FlopsanError
 from flopsan.report.terminal import analysis_report
 from flopsan.runtime import store
-from flopsan.runtime.counts import Counts, counted
+from flopsan.runtime.counts import Counts, counted_in
 from flopsan.runtime.cuda_advice import cuda_advice
 from flopsan.runtime.job import resolve_job
 from flopsan.runtime.launch import Launch
@@ -188,7 +188,7 @@ def test_a_parity_launch_counts_the_jobs_work_and_not_the_probes(project):
     with Launch(virtual_job(project, "train.py"), store.new_run(project.folder), plan) as launch:
         journal = launch.wait()
     assert any(tag.startswith("gradient") for tag in journal.all("sketches")[1]["sketches"])
-    (counts,) = {each for step, each in counted(journal).steps.items() if step}
+    (counts,) = {each for step, each in counted_in(journal).steps.items() if step}
     assert (counts.uploads, counts.syncs, counts.downloads, counts.upload_bytes) == (1, 1, 0, 32)
 
 

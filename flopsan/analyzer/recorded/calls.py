@@ -13,10 +13,11 @@ from flopsan.analyzer.groups import Forest, combined, joined, numbered, position
 from flopsan.analyzer.intervals import pick
 from flopsan.analyzer.links import by_thread, main_thread, owners_of
 from flopsan.analyzer.marks import Marks, Timeline
-from flopsan.analyzer.phases import BACKWARD_NODE, FUNCTIONS, PHASES, STEP_MARKER, phase_codes
+from flopsan.analyzer.phases import FUNCTIONS, PHASES, STEP_MARKER, phase_codes
 from flopsan.analyzer.recorded.checkout import Checkout
 from flopsan.analyzer.recorded.frames import MODULE_CALL, Frame, builtin_name, parse_frame
 from flopsan.analyzer.recorded.narrowing import calling_lines
+from flopsan.runtime.readers.trace import BACKWARD_NODE
 from flopsan.runtime.schema import Events, Stacks
 from flopsan.runtime.table import NONE, Ids
 from flopsan.runtime.texts import Codebook, Texts

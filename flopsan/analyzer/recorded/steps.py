@@ -11,8 +11,9 @@ import numpy as np
 
 from flopsan.analyzer.groups import Forest, changes, combined, positions, split, totals
 from flopsan.analyzer.links import QUEUED_NS, by_thread
-from flopsan.analyzer.phases import BACKWARD_NODE, LOADER, OPTIMIZER_STEP, STEP_MARKER
+from flopsan.analyzer.phases import LOADER, OPTIMIZER_STEP, STEP_MARKER
 from flopsan.analyzer.recorded.frames import MODULE_CALL
+from flopsan.runtime.readers.trace import BACKWARD_NODE
 from flopsan.runtime.schema import DEVICE_KINDS, HOST_KINDS, Events
 from flopsan.runtime.table import NONE, Ids, Int64
 

@@ -18,6 +18,14 @@ class Kind(enum.IntEnum):
     TENSORS = 2  # in a tuple or a list
     TENSOR = 3
 
+    @property
+    def collection(self) -> Kind:
+        return Kind.TENSORS if self >= Kind.TENSORS else Kind.OBJECT
+
+    @property
+    def element(self) -> Kind:
+        return Kind.TENSOR if self is Kind.TENSORS else self
+
 
 @dataclass
 class Notes:

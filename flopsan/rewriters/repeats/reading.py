@@ -33,14 +33,6 @@ from flopsan.rewriters.syntax import (
 _ONE_PASS = ("zip", "enumerate", "reversed", "product", "chain", "combinations", "permutations", "accumulate")
 
 
-def _collection_of(kind: Kind) -> Kind:
-    return Kind.TENSORS if kind >= Kind.TENSORS else Kind.OBJECT
-
-
-def _element_of(kind: Kind) -> Kind:
-    return Kind.TENSOR if kind is Kind.TENSORS else kind
-
-
 class Reading:
     def __init__(
         self, calls: Calls, source: Source, known: dict[str, Kind], under: tuple[cst.CSTNode, ...] = ()
@@ -74,7 +66,7 @@ class Reading:
                 return self._input(node)
             self._whole(node.value)
             self._most(node.slice)
-            return _element_of(self.kind(node.value))
+            return self.kind(node.value).element
         if isinstance(node, COMPREHENSIONS):
             return self._comprehension(node)
         if isinstance(node, cst.Lambda):
@@ -90,7 +82,7 @@ class Reading:
         kind = self._most(node.children)
         if isinstance(node, cst.Tuple | cst.List | cst.Dict | cst.Set):
             # A tuple of settings can be a key.
-            return kind if isinstance(node, cst.Tuple) and kind is Kind.SETTING else _collection_of(kind)
+            return kind if isinstance(node, cst.Tuple) and kind is Kind.SETTING else kind.collection
         if kind and isinstance(node, cst.BinaryOperation | cst.UnaryOperation | cst.Comparison):
             self._note(getattr(node, "operator", None))
         return kind
@@ -236,13 +228,13 @@ class Reading:
             self._most(clause.ifs)
         kind = self._most([node.key, node.value] if isinstance(node, cst.DictComp) else [node.elt])
         self.known = before
-        return _collection_of(kind)
+        return kind.collection
 
     def _turn(self, loop: cst.For | cst.CompFor) -> None:
         self._whole(loop.iter)
         kind = self.kind(loop.iter)
         is_range = isinstance(loop.iter, cst.Call) and last_name(loop.iter.func) == "range"
-        self._bind(loop.target, Kind.SETTING if is_range else _element_of(kind))
+        self._bind(loop.target, Kind.SETTING if is_range else kind.element)
         self.notes.operations.add("loop")
 
     def _call(self, call: cst.Call) -> Kind:
@@ -257,7 +249,7 @@ class Reading:
                 raise self._refuse(call, "can be read only once")
             kind = self._most(call.args)
             if ops.CONTAINER_FUNCTION.fullmatch(imported):
-                return _collection_of(kind)
+                return kind.collection
             return min(kind, Kind.OBJECT) if name in ("min", "max", "abs", "sum", "pow") else Kind.SETTING
         library = ops.ARRAY_FUNCTION.fullmatch(imported)
         is_table = ops.TENSOR_TABLES.fullmatch(imported) or ops.ARRAY_TABLES.fullmatch(imported)
@@ -382,7 +374,7 @@ class Reading:
             self.known[target.value] = kind
         elif isinstance(target, cst.Tuple | cst.List):
             for each in target.elements:
-                self._bind(each.value, _element_of(kind))
+                self._bind(each.value, kind.element)
         elif isinstance(target, cst.Subscript):
             self.kind(target)
             self._change(target)

@@ -57,6 +57,10 @@ def staging_name(path: str) -> str:
     return f"{path.rpartition('/')[0]}/{name}"
 
 
+def is_environment(folder: str | os.PathLike[str]) -> bool:
+    return any(os.path.exists(os.path.join(folder, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
+
+
 def copy_file(source: str, target: str, *, content: bool = True) -> None:
     """Copy a file with its mode and times."""
     found = posix.stat(source)

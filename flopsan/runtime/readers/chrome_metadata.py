@@ -10,10 +10,10 @@ import msgspec
 
 from flopsan.runtime.readers.chrome_faults import Fault, Faults
 from flopsan.runtime.readers.chrome_names import printable
-from flopsan.runtime.readers.chrome_numbers import MAX_TIME_NS, integer
+from flopsan.runtime.readers.chrome_numbers import integer
 from flopsan.runtime.readers.json_mend import mend, too_deep
 from flopsan.runtime.readers.json_split import PHASE_KEY
-from flopsan.runtime.readers.trace import Gpu
+from flopsan.runtime.readers.trace import MAX_TIME_NS, Gpu
 from flopsan.runtime.table import NONE
 
 _MAX_RANK = 2**31 - 1

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from flopsan.runtime.readers.trace import ANNOTATIONS
+
 # By category, in lower case.
 _KINDS = {
     **dict.fromkeys(("cpu_op", "operator"), "op"),
@@ -17,12 +19,6 @@ _KINDS = {
 }
 # The autograd profiler, from before Kineto, writes no categories.
 _LEGACY_OPS_PROCESS = "CPU functions"
-# Older versions of torch file these ranges among the ops.
-_ANNOTATIONS = (
-    *("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)", "enumerate(DataPipe)"),
-    *("DataParallel.", "DistributedDataParallel.", "FullyShardedDataParallel.", "FSDP::"),
-    *("nccl:", "gloo:", "mpi:", "ucc:", "xccl:", "## ", "[pl]"),
-)
 
 # Older ROCm traces name copies and fills after the runtime's commands, and may file them as kernels.
 _ROCM_FILL = "FillBuffer"
@@ -43,7 +39,7 @@ def identify(category: str, name: str, process: object) -> tuple[str, str]:
         name = _ADDRESS.sub("", name) if " at 0x" in name else name
         return kind, printable(name if name.isprintable() else name.translate(_BACKSLASHES))
     name = printable(name)
-    if kind == "op" and name.startswith(_ANNOTATIONS):
+    if kind == "op" and name.startswith(ANNOTATIONS):
         return "annotation", name
     if kind in ("kernel", "copy", "memset"):
         return _device_event(kind, name)

@@ -11,13 +11,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from flopsan.runtime.readers.trace import MAX_DURATION_NS, MAX_TIME_NS
 from flopsan.runtime.table import NONE, Int64
 
-# The year 2116. A timestamp and a base time that are both below it add up within 64 bits.
-MAX_TIME_NS = 2**62
 NO_TIME = -(2**63)
-# No job is profiled for a week.
-MAX_DURATION_NS = 7 * 24 * 3600 * 10**9
 
 # Below this many microseconds, a float64 is within half a nanosecond of the decimal that it was read from.
 _EXACT_FLOAT_US = 2**43

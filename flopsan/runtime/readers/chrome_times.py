@@ -7,7 +7,8 @@ from collections import defaultdict
 import numpy as np
 
 from flopsan.runtime.readers.chrome_faults import Fault, Faults
-from flopsan.runtime.readers.chrome_numbers import MAX_DURATION_NS, NO_TIME
+from flopsan.runtime.readers.chrome_numbers import NO_TIME
+from flopsan.runtime.readers.trace import MAX_DURATION_NS
 from flopsan.runtime.schema import DEVICE_KINDS, Events, Memory
 from flopsan.runtime.table import NONE, Ids, Int32, Int64, Mask
 

@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from flopsan.errors import FlopsanError
+from flopsan.runtime.readers.trace import GZIP_MAGIC
 from flopsan.runtime.table import NONE, Int64
 
 SQLITE_MAGIC = b"SQLite format 3\0"
-GZIP_MAGIC = b"\x1f\x8b"
 MAX_DECOMPRESSED_BYTES = 16 * 2**30  # a gzip is unpacked to the temporary folder, which must not fill up
 BATCH_ROWS = 32_768  # enough to hide the cost of a query, and a few MB of text
 SEPARATOR = "\x1e"  # between the texts of a batch

@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from flopsan import units
 from flopsan.runtime.readers.chrome_faults import RECORD_ADVICE, Fault, Faults, Unreadable
-from flopsan.runtime.readers.trace import Advance
+from flopsan.runtime.readers.trace import GZIP_MAGIC, Advance
 
 # About 50 million events, whose table alone takes 3 GB: the most that a laptop can analyze.
 MAX_TRACE_BYTES = 16 * 10**9
@@ -32,7 +32,6 @@ _INFLATE_BYTES = 5 * 2**20
 _PACKED_BYTES = 2**18
 _BLOCKS_AHEAD = 2
 
-_GZIP = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
 _SIGNATURE_BYTES = 512
 _ARCHIVES = {
@@ -50,7 +49,7 @@ _Pieces = Generator[tuple[bytes, int], None, None]  # each with the file's posit
 def text_blocks(file: BinaryIO, faults: Faults, advance: Advance) -> Generator[bytes, None, None]:
     """Close the result before the file: a thread may be reading ahead."""
     size_bytes = os.fstat(file.fileno()).st_size
-    packed = file.read(len(_GZIP)) == _GZIP
+    packed = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
     file.seek(0)
     with closing(_ahead(_inflated(file, faults)) if packed else _plain(file)) as pieces:
         yield from _in_utf8(_blocks(pieces, size_bytes, advance))
@@ -86,11 +85,11 @@ def _inflated(file: BinaryIO, faults: Faults) -> _Pieces:
 
 
 def _next_member(file: BinaryIO, data: bytes) -> bytes:
-    while (start := data.find(_GZIP + bytes([zlib.DEFLATED]))) < 0:
+    while (start := data.find(GZIP_MAGIC + bytes([zlib.DEFLATED]))) < 0:
         more = file.read(_PACKED_BYTES)
         if not more:
             return b""
-        data = data[-len(_GZIP) :] + more
+        data = data[-len(GZIP_MAGIC) :] + more
     return data[start:]
 
 

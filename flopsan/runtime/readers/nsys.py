@@ -17,15 +17,13 @@ from flopsan.runtime.readers.nsys_mend import drop_lost_starts, number_backward_
 from flopsan.runtime.readers.nsys_report import export_report, looks_like_report
 from flopsan.runtime.readers.nsys_tables import ID_BITS, MEMORY, RECORD, STILL_OPEN, Records, Tables
 from flopsan.runtime.readers.nvtx import Label
-from flopsan.runtime.readers.trace import Advance, Gpu, Trace, no_advance
+from flopsan.runtime.readers.trace import MAX_DURATION_NS, MAX_TIME_NS, Advance, Gpu, Trace, no_advance
 from flopsan.runtime.schema import DEVICE_KINDS, Events, Memory
 from flopsan.runtime.table import NONE, Builder, Mask
 from flopsan.units import counted
 
 __all__ = ["NO_END", "export_report", "looks_like_nsys", "looks_like_report", "read_nsys"]
 
-MAX_DURATION_NS = 7 * 86_400 * 10**9  # longer than any recording: a timestamp was lost
-MAX_TIME_NS = 2**62  # beyond it a difference of two times overflows
 HELD_BYTES = 128 * 2**20  # more records than this wait in a temporary file for their process's turn
 STRAY_SHARE = 0.01  # in a damaged file, a process this much smaller than another is a few rows' ruined ids
 NO_END = "with no end"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
+from flopsan.runtime.readers.trace import BACKWARD_NODE
 from flopsan.runtime.schema import DEVICE_KINDS, Events
 from flopsan.runtime.table import NONE
 
-BACKWARD = "autograd::engine::evaluate_function: "
 SILENCE_NS = 10**9  # no process hands its GPU work, and then neither it nor the GPU starts anything this long
 
 
@@ -30,10 +30,12 @@ def number_backward_ops(events: Events) -> None:
     torch.profiler does so after the fact, and `emit_nvtx` cannot. The engine's range also holds the sums of
     gradients, which would otherwise belong to no forward op.
     """
-    functions = {name.removeprefix(BACKWARD) for name in events.name.values if name.startswith(BACKWARD)}
+    functions = {
+        name.removeprefix(BACKWARD_NODE) for name in events.name.values if name.startswith(BACKWARD_NODE)
+    }
     if not functions:
         return
-    is_engine = events.name.startswith(BACKWARD)
+    is_engine = events.name.startswith(BACKWARD_NODE)
     rows = np.flatnonzero(is_engine | (events.name.isin(functions) & (events.sequence != NONE)))
     rows = rows[np.lexsort((~is_engine[rows], events.start_ns[rows], events.thread[rows]))]
     outer, inner = rows[:-1], rows[1:]

@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 from flopsan.errors import FlopsanError
+from flopsan.runtime.readers.trace import GZIP_MAGIC
 
 REPORT_MAGIC = b"NVIDIA Tegra Profiler Report"
 REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
@@ -22,7 +23,7 @@ def looks_like_report(path: Path) -> bool:
             start = file.read(len(REPORT_MAGIC))
     except OSError:
         return False
-    readable = start.lstrip().startswith((b"SQLite", b"\x1f\x8b", b"{", b"["))
+    readable = start.lstrip().startswith((b"SQLite", GZIP_MAGIC, b"{", b"["))
     return start == REPORT_MAGIC or (path.suffix in REPORT_SUFFIXES and bool(start) and not readable)
 
 

@@ -15,7 +15,7 @@ def rank_in_name(path: Path) -> int | None:
     return int(found[1]) if (found := RANK_IN_NAME.search(path.name)) else None
 
 
-class Numbering:
+class RankNumbering:
     """Traces are given to it in the order of their names."""
 
     def __init__(self) -> None:

@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from flopsan.runtime.readers.database import SEPARATOR
+from flopsan.runtime.readers.trace import ANNOTATIONS, BACKWARD_NODE
 from flopsan.runtime.table import NONE, Int32
 from flopsan.runtime.texts import Codebook, Texts
 
@@ -25,11 +26,7 @@ _TAIL = re.compile(r", (?:seq = 0(?=, |\Z)|op_id = 0(?=, |\Z)|sizes = \[)")
 _SHAPES = msgspec.json.Decoder(list[list[int | list[int]]])
 
 # An NVTX range does not say whether `record_function` or the dispatcher opened it, so the name must.
-_ALWAYS_OPS = ("aten::", "c10d::", "autograd::engine::evaluate_function: ", "torch::autograd::")
-_ANNOTATIONS = (
-    *("FSDP::", "FullyShardedDataParallel.", "DistributedDataParallel.", "DataParallel."),
-    *("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)", "nccl:", "gloo:"),
-)
+_ALWAYS_OPS = ("aten::", "c10d::", BACKWARD_NODE, "torch::autograd::")
 _OPS = re.compile(
     r"\w+(::[\w.]+)+"  # an operator in any namespace
     r"|\w+Backward\d*|CompiledFunction|triton_\w+"
@@ -69,7 +66,7 @@ def label(text: str) -> Label:
         return Label("op" if text.startswith(_ALWAYS_OPS) else "annotation", text or "(unnamed)")
     name, fields = text[: tail.start()], text[tail.start() :]
     known = fields.startswith(_ANY_SEQUENCE) or name.startswith(_ALWAYS_OPS) or _OPS.fullmatch(name)
-    kind = "op" if known and not name.startswith(_ANNOTATIONS) else "annotation"
+    kind = "op" if known and not name.startswith(ANNOTATIONS) else "annotation"
     return Label(kind, name or "(unnamed)", _shapes(fields.partition(", sizes = ")[2]))
 
 

@@ -1,4 +1,4 @@
-"""What every reader returns."""
+"""What every reader returns, and what they all know."""
 
 from __future__ import annotations
 
@@ -6,6 +6,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from flopsan.runtime.schema import Events, Memory
+
+GZIP_MAGIC = b"\x1f\x8b"
+# The year 2116. The sum or the difference of two times below it fits 64 bits.
+MAX_TIME_NS = 2**62
+# No job is profiled for a week, so an event that lasts longer has lost a timestamp.
+MAX_DURATION_NS = 7 * 24 * 3600 * 10**9
+BACKWARD_NODE = "autograd::engine::evaluate_function: "
+# An NVTX range, and an older version of torch, does not tell these ranges from ops.
+ANNOTATIONS = (
+    *("ProfilerStep#", "Optimizer.", "enumerate(DataLoader)", "enumerate(DataPipe)"),
+    *("DataParallel.", "DistributedDataParallel.", "FullyShardedDataParallel.", "FSDP::"),
+    *("nccl:", "gloo:", "mpi:", "ucc:", "xccl:", "## ", "[pl]"),
+)
 
 Advance = Callable[[float], None]  # told what share of the file has been read
 
